@@ -1,0 +1,143 @@
+"""Complexity-Aware Pathway Aggregation (paper, Section 3.4; sizes from the supplement's Table 2).
+
+CPA runs beside the model in training and adds two losses. It never changes what the model outputs, so a checkpoint
+needs none of it. This file imports torch alone; copy it anywhere.
+
+    out = CPA(768)(visual, text, text_mask)
+    loss = detection_loss + 0.1 * out["align"].mean() + 0.01 * out["entropy"].mean()
+
+Shapes: B images, N image tokens, L text tokens, d features, P pathways.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class SparsePathway(nn.Module):
+    """Self-attention with a learned temperature, to pick out isolated objects."""
+
+    def __init__(self, dim: int, heads: int = 8) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(dim, 3 * dim)
+        self.attention_out = nn.Linear(dim, dim)
+        self.linear = nn.Linear(dim, dim)
+        self.log_temperature = nn.Parameter(torch.zeros(()))  # so the temperature starts at 1 and stays positive
+
+    def forward(self, visual: Tensor) -> Tensor:  # [B, N, d] -> [B, d]
+        q, k, v = self.qkv(visual).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(q / self.log_temperature.exp(), k, v)  # [B, heads, N, d / heads]
+        # A mean commutes with a linear layer, so each pathway pools first and saves N - 1 products.
+        return self.linear(self.attention_out(attended.mean(2).flatten(1)))
+
+
+class MediumPathway(nn.Module):
+    """A strided convolution over regions of four tokens, with a residual."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv1d(dim, dim // 4, kernel_size=4, stride=4)
+        self.linear = nn.Linear(dim // 4, dim)
+
+    def forward(self, visual: Tensor) -> Tensor:  # [B, N, d] -> [B, d]
+        return visual.mean(1) + self.linear(self.conv(visual.mT).mean(2))
+
+
+class DensePathway(nn.Module):
+    """A linear layer with a learned scale."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(dim, dim)
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, visual: Tensor) -> Tensor:  # [B, N, d] -> [B, d]
+        return self.scale * self.linear(visual.mean(1))
+
+
+PATHWAYS = {"sparse": SparsePathway, "medium": MediumPathway, "dense": DensePathway}
+
+
+def visual_statistics(visual: Tensor) -> Tensor:
+    """Eq. 1's mean, deviation and maximum of V: [B, N, d] -> [B, d + 2]."""
+    values = visual.float().flatten(1)
+    return torch.cat([visual.float().mean(1), values.std(1, keepdim=True), values.amax(1, keepdim=True)], dim=1)
+
+
+def text_statistics(text: Tensor, mask: Tensor) -> Tensor:
+    """Eq. 1's mean and deviation of T, over real tokens only: [B, L, d], [B, L] -> [B, d + 1]."""
+    padding, tokens = ~mask[..., None], mask.sum(1, keepdim=True)
+    mean = text.float().masked_fill(padding, 0).sum(1) / tokens
+    centred = (text.float() - mean.mean(1)[:, None, None]).masked_fill(padding, 0).flatten(1)
+    std = centred.norm(dim=1, keepdim=True) / (tokens * text.shape[-1] - 1).sqrt()
+    return torch.cat([mean, std], dim=1)
+
+
+def make_aligner(dim: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(dim, dim), nn.LayerNorm(dim), nn.ReLU(), nn.Linear(dim, dim))
+
+
+def align(aligner: nn.Module, fused: Tensor, text_mean: Tensor) -> dict[str, Tensor]:
+    """L_align for each image. It is a mean over d: a sum would swamp the detection loss."""
+    aligned_visual, aligned_text = aligner(fused).float(), aligner(text_mean).float()
+    return {"align": (aligned_visual - aligned_text).square().mean(1), "aligned": aligned_visual}
+
+
+class CPA(nn.Module):
+    def __init__(self, dim: int, dropout: float = 0.1) -> None:
+        super().__init__()
+        count = len(PATHWAYS)
+        self.estimator = nn.Sequential(
+            nn.Linear(2 * dim + 3, 128), nn.ReLU(), nn.Dropout(dropout),
+            nn.Linear(128, 64), nn.ReLU(),
+            nn.Linear(64, count),
+        )  # fmt: skip
+        self.pathways = nn.ModuleDict({name: pathway(dim) for name, pathway in PATHWAYS.items()})
+        self.gate = nn.Sequential(
+            nn.Linear(count * dim + count, 256), nn.ReLU(),
+            nn.Linear(256, 128), nn.ReLU(),
+            nn.Linear(128, count),
+        )  # fmt: skip
+        self.aligner = make_aligner(dim)
+
+    def forward(self, visual: Tensor, text: Tensor, text_mask: Tensor) -> dict[str, Tensor]:
+        """Takes V [B, N, d], T [B, L, d] and a mask [B, L] that is true on real tokens. Returns, in fp32, the losses
+        `align` and `entropy` [B], the routing `complexity` and `weights` [B, P], and `aligned` [B, d]."""
+        return self.route(visual, text_statistics(text, text_mask))
+
+    def route(self, visual: Tensor, text_stats: Tensor) -> dict[str, Tensor]:
+        statistics = torch.cat([visual_statistics(visual), text_stats], dim=1)  # [B, 2d + 3]
+        complexity = self.estimator(statistics).float().softmax(1)  # Eq. 1
+
+        paths = torch.stack([pathway(visual).float() for pathway in self.pathways.values()], dim=1)  # [B, P, d]
+        log_weights = self.gate(torch.cat([paths.flatten(1), complexity], dim=1)).float().log_softmax(1)
+        weights = log_weights.exp()
+        fused = (weights[..., None] * paths).sum(1)  # Eq. 2
+
+        entropy = -(weights * log_weights).sum(1)  # L_reg; from log_softmax, so a saturated gate gives 0 and no NaN
+        routing = {"entropy": entropy, "complexity": complexity, "weights": weights}
+        return align(self.aligner, fused, text_stats[:, :-1]) | routing
+
+
+class BatchCPA(CPA):
+    """Beyond the paper: both losses look across the batch, so that neither is met by treating all images alike."""
+
+    def route(self, visual: Tensor, text_stats: Tensor) -> dict[str, Tensor]:
+        out = super().route(visual, text_stats)
+        usage = out["weights"].mean(0)  # each image is still pushed to one pathway, but the batch to all of them
+        balance = -(usage * usage.clamp_min(1e-9).log()).sum()
+        spread = (out["aligned"].var(0, correction=0) + 1e-4).sqrt()  # VICReg's hinge keeps each feature varied
+        return out | {"entropy": out["entropy"] - balance, "align": out["align"] + F.relu(1 - spread).mean()}
+
+
+class SinglePath(nn.Module):
+    """The ablation of Section 4.3: one linear pathway and the aligner, with no routing and so no L_reg."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(dim, dim)
+        self.aligner = make_aligner(dim)
+
+    def forward(self, visual: Tensor, text: Tensor, text_mask: Tensor) -> dict[str, Tensor]:
+        return align(self.aligner, self.linear(visual.mean(1)), text_statistics(text, text_mask)[:, :-1])
