@@ -1,0 +1,69 @@
+"""How every script meets its user: options from a dataclass or a signature, and a mistake as one line."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import tyro
+from tqdm import tqdm
+
+T = TypeVar("T")
+LEADER = os.environ.get("RANK", "0") == "0"  # under torchrun, only the first process speaks and writes
+OUT_OF_MEMORY = (
+    "out of memory: run the same command with a smaller batch. In training, halve --batch-size and "
+    "--eval-batch-size and double --accumulation; the run carries on from its last saved state"
+)
+
+
+class Problem(Exception):
+    """Something that the user can put right. The message names the file or the flag, and the cause."""
+
+
+def parse(options: Callable[..., T], **kwargs: Any) -> T:
+    return tyro.cli(options, **kwargs)
+
+
+def say(message: str) -> None:
+    """Progress and notes go to stderr, so that stdout holds results alone."""
+    if LEADER:
+        tqdm.write(message, file=sys.stderr)
+
+
+def progress(items: Iterable[T] | None, description: str, **kwargs: Any) -> Any:
+    interval = 0.2 if sys.stderr.isatty() else 30  # a log file gets a line now and then
+    settings = {"leave": False, "delay": 1, "mininterval": interval, "maxinterval": 60, "disable": not LEADER}
+    return tqdm(items, description, dynamic_ncols=True, **settings | kwargs)
+
+
+def some(items: Sequence[object], most: int = 5) -> str:
+    return ", ".join(map(str, items[:most])) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+
+
+def table(rows: Sequence[Sequence[str]], labels: int = 1) -> str:
+    """Aligned columns: the first `labels` to the left, and the figures to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(cell.ljust(widths[i]) if i < labels else cell.rjust(widths[i]) for i, cell in enumerate(row)).rstrip()
+        for row in rows
+    )
+
+
+def figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    """Wraps each script's main(). A fault in the code keeps its traceback."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (Problem, OSError, FloatingPointError) as error:
+        sys.exit("error: " + " ".join(str(error).splitlines()))
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or "out of memory" in str(error) or "allocate memory" in str(error):
+            sys.exit(f"error: {OUT_OF_MEMORY}")
+        raise
