@@ -1,0 +1,212 @@
+"""Find, check and pair a data set. As a command, say what training would see in it.
+
+python data.py MAVREC
+python data.py GROUND_DIR AERIAL_DIR --sheet pairs.png
+python data.py DIR --json
+"""
+
+import filecmp
+import hashlib
+import json as jsonlib
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+from tyro.conf import Positional
+
+import describe
+import pictures
+from cli import Problem, one_line_errors, parse, progress, some
+from dataset import SPLITS, Annotations, Data, Frame, by_view, subset
+from frames import inspect
+from layout import fold, meaning, read_folder
+
+MAX_CLASSES = 2000
+MAX_NAME_LENGTH = 200
+
+
+def load(folders: Sequence[Path | str], limit: int | None = None) -> Data:
+    """One folder, or a ground and an aerial one -> checked frames. `limit` keeps that many of each split."""
+    roots = [Path(folder) for folder in folders]
+    if len(roots) > 2:
+        raise Problem("give one data folder, or two: the ground one and then the aerial one")
+    hints = [meaning("view", root.resolve().name) for root in roots]
+    if len(roots) == 2 and (hints[0] == "aerial" or hints[1] == "ground"):
+        raise Problem(f"{roots[0]} {roots[1]}: give the ground folder first and the aerial one second")
+
+    data = Data([], {}, {})
+    sources: list[tuple[str, Annotations]] = []
+    for root, hint, given in zip(roots, hints, ["ground", "aerial"] if len(roots) == 2 else [None], strict=True):
+        found, notes = read_folder(root)
+        data.notes += notes
+        sources += found
+        for frame in (frame for _, annotations in found for frame in annotations.frames):
+            frame.view = given or frame.view or hint or "main"
+
+    data.classes = class_names(sources)
+    data.demo = any(annotations.demo for _, annotations in sources)
+    check_images([annotations for _, annotations in sources])
+    label_of = {name: label for label, name in enumerate(data.classes)}
+    for split, annotations in sorted(sources, key=lambda source: SPLITS.index(source[0])):
+        data.notes += fit_boxes(annotations)
+        labels = np.array([label_of.get(name, -1) for name in annotations.categories], dtype=int)
+        for frame in annotations.frames:
+            frame.labels = labels[frame.labels]
+            data.category_ids[split, frame.view] = annotations.categories
+        data.splits.setdefault(split, []).extend(annotations.frames)
+
+    for frames in data.splits.values():
+        frames.sort(key=lambda frame: frame.view)
+        name_moments(frames)
+    data.notes += check_classes(data) + shared_between_splits(data.splits)
+    if limit:
+        data.splits = {split: subset(frames, limit) for split, frames in data.splits.items()}
+    return data
+
+
+def class_names(sources: Sequence[tuple[str, Annotations]]) -> list[str]:
+    """The names that have a box anywhere, in alphabetical order. Ids differ between files, so only names count."""
+    names: set[str] = set()
+    for _, annotations in sources:
+        used = {label for frame in annotations.frames for label in frame.labels.tolist()}
+        if not used:
+            raise Problem(f"{annotations.path}: it has no boxes; if this split is unlabelled, move it away")
+        names |= {name for label, name in enumerate(annotations.categories) if label in used}
+        if len(names) > MAX_CLASSES:
+            raise Problem(f"{annotations.path}: {len(names):,} classes, and the limit is {MAX_CLASSES:,}")
+        if bad := [name for name in names if not name.strip() or len(name) > MAX_NAME_LENGTH]:
+            raise Problem(
+                f"{annotations.path}: the class '{bad[0][:30]}' is blank or over {MAX_NAME_LENGTH} characters"
+            )
+    return sorted(names, key=lambda name: (name.casefold(), name))
+
+
+def check_images(sources: Sequence[Annotations]) -> None:
+    """List every missing and unreadable image now, and not one at a time, hours into a run."""
+    faults = []
+    for annotations in sources:
+        if missing := [frame.name for frame in annotations.frames if not frame.path.name]:
+            faults.append(f"{annotations.path}: no image file for {some(missing, 20)}")
+        present = [frame for frame in annotations.frames if frame.path.name]
+        if twice := [path for path, count in Counter(frame.path for frame in present).items() if count > 1]:
+            faults.append(f"{annotations.path}: more than one of its images is the file {some(twice)}")
+        for frame in progress(present, "checking images"):
+            try:
+                inspect(frame)
+            except Problem as problem:
+                faults.append(str(problem))
+    if faults:
+        raise Problem("; ".join(faults[:20]) + (f"; and {len(faults) - 20:,} more" if len(faults) > 20 else ""))
+
+
+def fit_boxes(annotations: Annotations) -> list[str]:
+    """Clip boxes to their image, and drop those that are left with no area."""
+    total = dropped = 0
+    largest = 0.0
+    for frame in annotations.frames:
+        clipped = frame.boxes.clip(0, frame.size * 2)
+        sides = clipped[:, 2:] - clipped[:, :2]
+        frame.areas = np.where((clipped != frame.boxes).any(1), np.minimum(frame.areas, sides.prod(1)), frame.areas)
+        frame.boxes = clipped
+        frame.keep((sides > 0).all(1))
+        total, dropped = total + len(clipped), dropped + len(clipped) - len(frame.boxes)
+        largest = max(largest, clipped.max(initial=0))
+    if dropped > total / 4:
+        cause = "are empty or outside their image; are they in the declared width and height?"
+        raise Problem(f"{annotations.path}: {dropped:,} of {total:,} boxes {cause}")
+    if largest <= 1.5:
+        raise Problem(f"{annotations.path}: its boxes look like fractions of the image, and must be in pixels")
+    return [f"{annotations.path}: left out {dropped:,} boxes that are empty or outside their image"] if dropped else []
+
+
+def name_moments(frames: Sequence[Frame]) -> None:
+    """Outside MAVREC, a pair shares its file name and, where a view repeats that name, its clip's folder."""
+    unnamed = [(frame, fold(frame.path.stem)) for frame in frames if not frame.moment]
+    counts = Counter((frame.view, stem) for frame, stem in unnamed)
+    repeated = {stem for (_, stem), count in counts.items() if count > 1}
+    for frame, stem in unnamed:
+        frame.moment = stem
+        if stem in repeated:
+            folders = (fold(part) for part in reversed(frame.path.parent.parts) if not meaning("view", part))
+            frame.moment = f"{next((part for part in folders if part != 'images'), '')}/{stem}"
+
+
+def check_classes(data: Data) -> list[str]:
+    if "train" not in data.splits:
+        return []
+    trained = {data.classes[label] for frame in data.splits["train"] for label in frame.labels.tolist()}
+    spellings = defaultdict(list)
+    for name in data.classes:
+        spellings[re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())].append(name)
+    notes = []
+    for names in (names for names in spellings.values() if len(names) > 1):
+        if not trained.issuperset(names):
+            raise Problem(f"the splits spell one class differently: {' and '.join(map(ascii, names))}; use one name")
+        notes.append(f"{' and '.join(map(repr, names))} are separate classes; give them one name if they are the same")
+    if unseen := [name for name in data.classes if name not in trained]:
+        notes.append(f"no training box has the class {some(unseen)}")
+    return notes
+
+
+def shared_between_splits(splits: dict[str, list[Frame]]) -> list[str]:
+    """Frames and clips that two splits share make held-out figures look better than they are."""
+    notes = []
+    for (first, earlier), (second, later) in combinations(splits.items(), 2):
+        files = {frame.digest: frame.path for frame in earlier}
+        moments = {(frame.view, frame.moment) for frame in earlier if frame.moment.startswith("scene ")}
+        same = [
+            frame.name
+            for frame in later
+            if (frame.view, frame.moment) in moments
+            or (frame.digest in files and filecmp.cmp(files[frame.digest], frame.path, shallow=False))
+        ]
+        if same:
+            notes.append(f"{first} and {second} share {len(same):,} frames, which flatters {second}: {some(same, 3)}")
+        clips = {moment.split(" frame ")[0] for _, moment in moments}
+        if shared := clips & {frame.moment.split(" frame ")[0] for frame in later}:
+            notes.append(f"{first} and {second} take frames from the same {len(shared)} clips, which flatters {second}")
+    return notes
+
+
+def fingerprint(data: Data) -> dict[str, str]:
+    """A hash for each split and view, of what a run depends on. Moving or copying the data leaves it as it is."""
+    hashes = {}
+    for split, frames in data.splits.items():
+        for view, group in by_view(frames).items():
+            digest = hashlib.sha256(ascii(data.classes).encode())
+            for frame in group:
+                digest.update(ascii((frame.moment, frame.digest, *map(float, frame.size))).encode())
+                digest.update(np.column_stack([frame.boxes, frame.labels, frame.areas, frame.crowd]).tobytes())
+            hashes[f"{split} {view}"] = digest.hexdigest()[:16]
+    return hashes
+
+
+def command(
+    folder: Positional[Path], aerial: Positional[Path | None] = None, json: bool = False, sheet: Path | None = None
+) -> None:
+    """Say what training would see in a data set.
+
+    Args:
+        folder: The data set, or its ground view if a second folder follows.
+        aerial: The aerial view's folder.
+        json: Print one JSON object.
+        sheet: Draw some pairs with their boxes into this picture.
+    """
+    data = load([folder, aerial] if aerial else [folder])
+    summary = describe.summarize(data)
+    if sheet:
+        pictures.save(pictures.contact_sheet(next(iter(data.splits.values())), data.classes), sheet)
+    print(jsonlib.dumps(summary) if json else describe.as_text(summary))
+
+
+@one_line_errors()
+def main() -> None:
+    parse(command)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,214 @@
+"""A folder as someone downloaded, exported or rearranged it -> its annotations by split, and each frame's file.
+
+No path is fixed. Splits and views come from the words in a path, and images are found by name below the root.
+To read a new layout or format, add a function to READERS.
+"""
+
+import filecmp
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from pathlib import Path
+
+import formats
+from cli import Problem, some
+from dataset import Annotations, Frame
+from files import read_json
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
+WORDS = {
+    "split": {"train": "train", "training": "train", "test": "test", "testing": "test"}
+    | dict.fromkeys(["val", "valid", "validation"], "val"),
+    "view": dict.fromkeys(["aerial", "aerialview", "drone", "droneview", "uav"], "aerial")
+    | dict.fromkeys(["ground", "groundview"], "ground"),
+}
+MAVREC_NAME = re.compile(r"scene_(\d+)_(.+)_(\d{6})\.\w+$", re.IGNORECASE)
+
+Parts = tuple[str, ...]  # a path below the root
+
+
+@cache
+def meaning(kind: str, name: str) -> str | None:
+    """The one split or view that a file's or a folder's name speaks of."""
+    words = re.findall(r"[a-z]+", re.sub(r"ground.?truth", "", name.lower()))
+    found = {WORDS[kind][word] for word in words if word in WORDS[kind]}
+    return found.pop() if len(found) == 1 else None
+
+
+def named(kind: str, parts: Sequence[str]) -> str | None:
+    """The split or view of a path. The word nearest the file wins."""
+    return next(filter(None, (meaning(kind, part) for part in reversed(parts))), None)
+
+
+def fold(name: str) -> str:
+    """Copying between systems changes a name's case and how its accents are stored."""
+    return unicodedata.normalize("NFC", name).lower()
+
+
+def walk(root: Path) -> Iterator[Parts]:
+    """Every visible file below `root`, through links, in a fixed order."""
+    above: dict[str, set[str]] = {str(root): set()}
+    for folder, folders, files in os.walk(root, followlinks=True):
+        ancestors = above.pop(folder)
+        if (real := os.path.realpath(folder)) in ancestors:  # a link that loops
+            folders.clear()
+            continue
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
+        above |= {os.path.join(folder, name): ancestors | {real} for name in folders}
+        prefix = Path(folder).relative_to(root).parts
+        yield from ((*prefix, name) for name in sorted(files) if not name.startswith("."))
+
+
+class Tree:
+    def __init__(self, root: Path) -> None:
+        if not root.is_dir():
+            raise Problem(f"{root}: not a folder")
+        self.root, self.files = root, list(walk(root))
+        self.notes: list[str] = []
+        self.images: dict[Parts, list[Parts]] = defaultdict(list)  # by every ending of their path
+        for parts in self.ending(*IMAGE_SUFFIXES):
+            folded = tuple(map(fold, parts))
+            for start in range(len(parts)):
+                self.images[folded[start:]].append(parts)
+
+    def ending(self, *suffixes: str) -> list[Parts]:
+        return [parts for parts in self.files if parts[-1].lower().endswith(suffixes)]
+
+    def path(self, parts: Parts) -> Path:
+        return self.root.joinpath(*parts)
+
+    def find_image(self, name: str, source: Parts) -> Parts | None:
+        """The file that the annotation file `source` means by `name`: the longest match of its path, never in a
+        folder of another split or view unless `name` says so, and then the nearest to `source`."""
+        written = tuple(part for part in name.replace("\\", "/").split("/") if part not in ("", ".", ".."))
+        wanted = tuple(map(fold, written))
+
+        def fits(parts: Parts, kind: str) -> bool:
+            found, own = named(kind, parts[:-1]), named(kind, source)
+            return found is None or own is None or found in (own, named(kind, wanted[:-1]))
+
+        def closeness(parts: Parts) -> tuple[int, int, bool, bool]:
+            shared = len(os.path.commonprefix([parts, source]))
+            agreed = sum(named(kind, parts[:-1]) == named(kind, source) for kind in WORDS)
+            return agreed, shared, len(parts) == shared + len(wanted), parts[-1] == written[-1]
+
+        for start in range(len(wanted)):
+            found = [parts for parts in self.images.get(wanted[start:], ()) if all(fits(parts, k) for k in WORDS)]
+            if len(found) > 1:
+                best = max(map(closeness, found))
+                found = [parts for parts in found if closeness(parts) == best]
+            for other in found[1:]:
+                if not filecmp.cmp(self.path(found[0]), self.path(other), shallow=False):
+                    both = f"{'/'.join(found[0])} or {'/'.join(other)}"
+                    raise Problem(f"{self.path(source)}: '{name}' could be {both}; put its folder in its file_name")
+            if found:
+                return found[0]
+        return None
+
+    def attach(self, frame: Frame, image: Parts, source: Parts) -> None:
+        """Give a frame its file, its view, and its moment if its name is MAVREC's."""
+        frame.path = self.path(image)
+        frame.view = named("view", source) or named("view", image[:-1]) or ""
+        if match := MAVREC_NAME.search(image[-1]):
+            frame.moment = f"scene {int(match[1])} frame {int(match[3])}"
+            frame.view = frame.view or meaning("view", match[2]) or ""
+
+
+def coco_files(tree: Tree) -> Iterator[tuple[str | None, Annotations]]:
+    candidates = tree.ending(".json")
+    with_split = [parts for parts in candidates if named("split", parts)]
+    seen: dict[tuple[str | None, str | None], Path] = {}
+    passed_over = []
+    for group in (with_split, [parts for parts in candidates if not named("split", parts)]):
+        if seen:  # files with no split in their path are read only where no file has one
+            break
+        for source in group:
+            path, place = tree.path(source), (named("split", source), named("view", source))
+            if not formats.is_coco(content := read_json(path)):
+                passed_over.append("/".join(source))
+            elif (first := seen.setdefault(place, path)) == path:
+                annotations, _ = formats.read_coco(path, content)
+                for frame in annotations.frames:
+                    if not frame.name:
+                        raise Problem(f"{path}: the image {frame.id!r} has no file_name")
+                    if image := tree.find_image(frame.name, source):
+                        tree.attach(frame, image, source)
+                yield place[0], annotations
+            elif not filecmp.cmp(first, path, shallow=False):
+                raise Problem(f"{first} and {path} differ, and annotate the same split and view; move one away")
+    if passed_over:
+        tree.notes.append(f"not COCO annotations, and so not read: {some(passed_over)}")
+
+
+def label_files(tree: Tree) -> Iterator[tuple[str | None, Annotations]]:
+    """YOLO and Pascal VOC: a label file for each image, beside it or in a twin folder."""
+
+    def key(parts: Parts) -> Parts:
+        twins = ("images", "labels", "annotations", "jpegimages")
+        return *(fold(part) for part in parts[:-1] if part.lower() not in twins), fold(Path(parts[-1]).stem)
+
+    lists = [parts for parts in tree.ending(".txt") if Path(parts[-1]).stem.lower() in WORDS["split"]]
+    class_lists = tree.ending("data.yaml", "dataset.yaml") or tree.ending(".yaml", ".yml", "classes.txt", ".names")
+    labels = {key(parts): parts for parts in tree.ending(".xml")}
+    if yolo := not labels:
+        others = re.compile(r"(readme|licen[cs]e|classes|notes)\b", re.IGNORECASE)
+        labels = {
+            key(parts): parts for parts in tree.ending(".txt") if parts not in lists and not others.match(parts[-1])
+        }
+    images: dict[Parts, Parts] = {}
+    for parts in tree.ending(*IMAGE_SUFFIXES):
+        if images.setdefault(key(parts), parts) != parts and key(parts) in labels:
+            raise Problem(f"{tree.path(labels[key(parts)])}: two images have this name, so it could label either")
+    folders = {name[:-1] for name in labels.keys() & images.keys()}
+    if not folders:
+        return
+    if yolo and not class_lists:
+        raise Problem(f"{tree.root}: YOLO labels need their class names, in a data.yaml or a classes.txt")
+    class_names = {parts: formats.read_yolo_names(tree.path(parts)) for parts in class_lists if yolo}
+
+    listed: dict[tuple[str | None, str], str | None] = {}  # VOC's ImageSets/Main/train.txt, or YOLO's train.txt
+    for parts in lists:
+        if not {"Layout", "Segmentation", "Action"} & set(parts):
+            for line in tree.path(parts).read_text(encoding="utf-8-sig").splitlines():
+                name = fold(line.strip().replace("\\", "/").rsplit("/", 1)[-1])
+                stem = name.rsplit(".", 1)[0] if name.endswith(IMAGE_SUFFIXES) else name
+                if stem and listed.setdefault((named("view", parts), stem), named("split", parts)) != named(
+                    "split", parts
+                ):
+                    listed[named("view", parts), stem] = None
+
+    splits: dict[str | None, Annotations] = {}
+    # In YOLO an image with no label file is background. In VOC it was never labelled.
+    for name in sorted(name for name in labels.keys() | (images.keys() if yolo else set()) if name[:-1] in folders):
+        label, source = labels.get(name), images.get(name) or labels[name]
+        view = named("view", source[:-1])
+        split = named("split", source[:-1]) or listed.get((view, name[-1])) or listed.get((None, name[-1]))
+        found = splits.setdefault(split, Annotations(tree.path((label or source)[:-1]), [], {}))
+        if yolo:
+            nearest = max(class_names, key=lambda parts: len(os.path.commonprefix([parts, source])))
+            frame = formats.read_yolo(label and tree.path(label) or None, class_names[nearest], found.categories)
+        else:
+            frame = formats.read_voc(tree.path(labels[name]), found.categories)
+        frame.id, frame.name = len(found.frames) + 1, "/".join(source)
+        if name in images:
+            tree.attach(frame, source, ())
+        found.frames.append(frame)
+    if len(splits) > 1 and (unplaced := splits.pop(None, None)):
+        tree.notes.append(f"in no split, or in two, and so left out: {some([f.name for f in unplaced.frames])}")
+    yield from splits.items()
+
+
+READERS: list[Callable[[Tree], Iterator[tuple[str | None, Annotations]]]] = [coco_files, label_files]
+
+
+def read_folder(root: Path) -> tuple[list[tuple[str, Annotations]], list[str]]:
+    """Each split's annotations, from the first reader that finds any, and notes on what was passed over."""
+    tree = Tree(root)
+    default = WORDS["split"].get(root.resolve().name.lower(), "train")
+    for reader in READERS:
+        if found := [(split or default, annotations) for split, annotations in reader(tree)]:
+            return found, tree.notes
+    raise Problem("; ".join([f"{root}: found no COCO, YOLO or Pascal VOC annotations with images", *tree.notes]))
