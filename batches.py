@@ -1,0 +1,72 @@
+"""The training set -> the micro-batches of each optimizer step, as a pure function of the seed and the step."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+import curriculum
+from dataset import Frame, find_pairs
+from decode import Vocabulary
+from frames import Loader
+from model import Batch, to_tokens
+from parallel import RANK, WORLD
+
+
+@dataclass
+class Step:
+    number: int  # from 0
+    batches: list[Batch]  # this process's share
+    views: list[str]  # of this process's images, in order; empty if it has none and runs a stand-in
+    images: int  # in all processes
+    tokens: int  # in all processes
+    pair_share: float = 0.0
+
+
+class Examples:
+    """Frames with their target tokens."""
+
+    def __init__(self, frames: Sequence[Frame], vocabulary: Vocabulary, max_length: int, loader: Loader) -> None:
+        self.frames, self.loader = frames, loader
+        self.pairs = find_pairs(frames)
+        self.pair_set = set(self.pairs)
+        self.targets: list[np.ndarray] = []
+        self.left_out: list[int] = []  # for each image, the boxes that did not fit
+        for f in frames:
+            tokens, left_out = to_tokens(f.boxes[~f.crowd], f.labels[~f.crowd], f.size, vocabulary, max_length)
+            self.targets.append(np.array(tokens, dtype=np.int32))
+            self.left_out.append(left_out)
+
+    def notes(self, frames_to_cache: int) -> list[str]:
+        crowded = np.count_nonzero(self.left_out)
+        cut = f"{crowded:,} images have more boxes than a target holds; their {sum(self.left_out):,} smallest are left out"
+        return [note for note in (cut if crowded else None, self.loader.note(frames_to_cache)) if note]
+
+    def batch(self, places: Sequence[int]) -> Batch:
+        return Batch.of(self.loader([self.frames[i] for i in places]), [self.targets[i].tolist() for i in places])
+
+    def order(
+        self, epoch: int, batch: int, seed: int, chance: Callable[[int], float], random_partners: bool
+    ) -> Iterator[tuple[int, list[int]]]:
+        """Each step's number and images in an epoch; epochs count from 1. `chance(step)` is p_pair."""
+        count = -(-len(self.frames) // batch)
+        numbers = range((epoch - 1) * count, epoch * count)
+        pairs = curriculum.random_partners(self.pairs, seed, epoch) if random_partners else self.pairs
+        chances = [chance(number) for number in numbers]
+        return zip(numbers, curriculum.epoch_steps(len(self.frames), pairs, chances, batch, seed, epoch), strict=True)
+
+    def step(self, number: int, places: list[int], batch_size: int) -> Step:
+        mine = places[RANK::WORLD]
+        # Targets of one length share an attention call when they are neighbours.
+        groups = [
+            sorted(mine[i : i + batch_size], key=lambda place: len(self.targets[place]))
+            for i in range(0, len(mine), batch_size)
+        ]
+        return Step(
+            number,
+            batches=[self.batch(group) for group in groups or [places[:1]]],
+            views=[self.frames[place].view for group in groups for place in group],
+            images=len(places),
+            tokens=sum(len(self.targets[place]) for place in places),
+            pair_share=curriculum.pair_share(places, self.pair_set),
+        )

@@ -1,0 +1,141 @@
+"""Every setting of a run. The defaults are the paper's (supplement, Table 1), and each field is a flag of train.py."""
+
+import hashlib
+import json
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from cli import Problem, parse
+from parallel import Precision
+from run_folder import binding, differing
+
+FLORENCE = "florence-community/Florence-2-base"
+Method = Literal["baseline", "cpa", "curriculum", "both"]
+
+
+@dataclass
+class Config:
+    """Fine-tune Florence-2, select an epoch on validation, and test it. With no data, run the built-in demo."""
+
+    method: Method = "both"
+    seed: int = 42
+    data: tuple[str, ...] = ()  # one folder, or a ground and an aerial one; else $MAVREC_ROOT; else the demo
+    model: str = FLORENCE  # a hub name, a folder, or `tiny`: the demo's network, which has defaults of its own
+    out: str | None = None  # the run's folder; by default runs/METHOD-SEED
+    limit: int | None = None  # use this many images of each split, for a quick, partial run
+
+    epochs: int = 10  # 0 scores the model untuned
+    batch_size: int = 8  # images in one forward pass
+    accumulation: int = 2  # batch size x accumulation images make a step, however many processes share it
+    image_size: int = 768
+    max_length: int = 1024  # tokens in a target or an output
+    lr: float = 1e-6
+    scheduler: Literal["cosine", "constant"] = "cosine"
+    warmup_steps: int = 500  # or a tenth of the run, if that is less
+    weight_decay: float = 0.01
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    max_grad_norm: float = 1.0
+    precision: Precision = "auto"  # auto is fp16 on CUDA and fp32 elsewhere
+    gradient_checkpointing: bool = True
+
+    align_weight: float = 0.1  # CPA's λ_align
+    entropy_weight: float = 0.01  # CPA's λ_reg; a negative one spreads the routing
+    cpa_form: Literal["paper", "single-path", "batch"] = "paper"  # single-path is the ablation of the paper's Table 2
+    t1: float = 0.3  # the share of training until which every image comes with its partner
+    t2: float = 0.7  # and the share from which none does
+    pair_probability: tuple[float, float] = (1.0, 0.0)  # the chance of a pair before t1 and after t2
+    random_partners: bool = False  # pair each image with any image of the other view
+    lora: int = 0  # train only adapters of this rank; the paper tried 16
+    lora_alpha: float = 32.0
+    tiles: int = 1  # also look at each frame as n x n overlapping tiles
+
+    keep: int = 3  # the last epochs that are saved, and among which one is selected
+    nms: float = 0.5  # the IoU threshold
+    watch: int = 32  # validation images scored after each epoch, for watching only
+    eval_batch_size: int = 16
+
+    device: str = "auto"
+    workers: int = 6  # threads that load images
+    cache: bool = True  # keep resized frames on disk, in $CROSSVL_CACHE or ~/.cache/crossvl
+    compile: bool = False  # torch.compile DaViT
+    save_minutes: float = 5.0  # how often to save the state that a killed run carries on from
+    wandb: bool = False  # send the log to Weights & Biases
+
+    @property
+    def uses_cpa(self) -> bool:
+        return self.method in ("cpa", "both")
+
+    @property
+    def uses_curriculum(self) -> bool:
+        return self.method in ("curriculum", "both")
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.accumulation
+
+    def settings(self) -> dict[str, Any]:
+        """As config.json holds them."""
+        return json.loads(json.dumps(asdict(self)))
+
+
+TINY = Config(
+    model="tiny", epochs=4, batch_size=16, accumulation=1, image_size=64, lr=2e-3,
+    gradient_checkpointing=False, eval_batch_size=64, workers=0,
+)  # fmt: skip
+
+LOWEST = {
+    **dict.fromkeys(["limit", "batch_size", "accumulation", "tiles", "keep", "watch", "eval_batch_size"], 1),
+    **dict.fromkeys(
+        ["seed", "epochs", "lr", "warmup_steps", "weight_decay", "eps", "lora", "workers", "save_minutes"], 0
+    ),
+    **{"image_size": 16, "max_length": 8, "max_grad_norm": 1e-9, "align_weight": 0, "entropy_weight": -math.inf},
+}
+
+
+def read_config(args: Sequence[str] | None = None) -> Config:
+    """The command line -> a checked Config. Flags win over `tiny`'s defaults."""
+    root = os.environ.get("MAVREC_ROOT")
+    asked = parse(Config, args=args, default=Config(data=(root,) if root else ()))
+    model = parse(Config, args=args, default=Config() if asked.data else TINY).model
+    config = parse(Config, args=args, default=TINY) if model == "tiny" else asked
+    config = replace(config, data=tuple(os.path.abspath(folder) for folder in asked.data))
+    if model != "tiny" and Path(model).is_dir():
+        config.model = str(Path(model).resolve())
+
+    for name, lowest in LOWEST.items():
+        if (value := getattr(config, name)) is not None and not (math.isfinite(value) and value >= lowest):
+            raise Problem(f"--{name.replace('_', '-')} is {value}, and must be a number of at least {lowest}")
+    if not 0 <= config.t1 <= config.t2 <= 1:
+        raise Problem("--t1 and --t2 are shares of the run, and need 0 <= t1 <= t2 <= 1")
+    if not all(0 <= share <= 1 for share in (config.nms, *config.pair_probability, *config.betas)) or 1 in config.betas:
+        raise Problem("--nms and --pair-probability must be from 0 to 1, and --betas from 0 to below 1")
+    if config.uses_curriculum and config.global_batch % 2:
+        raise Problem(f"a pair shares a step, so --method {config.method} needs an even --batch-size x --accumulation")
+    return config
+
+
+def departures(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings, beyond method and seed, that are not the defaults for the run's model."""
+    defaults = binding((TINY if settings["model"] == "tiny" else Config()).settings())
+    ours = binding(settings)
+    return {key: ours[key] for key in differing(ours, defaults) if key in ours and key not in ("method", "seed")}
+
+
+def run_name(config: Config) -> str:
+    """both-42, or both-42-epochs=2-lr=1e-05."""
+    changed = departures(config.settings())
+    if "model" in changed or (config.model == "tiny" and config.data):
+        changed["model"] = Path(config.model).name
+    words = [f"{key}={re.sub(r'[^a-zA-Z0-9.-]+', '_', str(value)).strip('_')}" for key, value in changed.items()]
+    name = "-".join([config.method, str(config.seed), *words])
+    return name if len(name) <= 120 else f"{name[:110]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def run_path(config: Config) -> Path:
+    return Path(config.out) if config.out else Path("runs" if config.data else "runs/demo") / run_name(config)

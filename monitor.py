@@ -1,0 +1,110 @@
+"""What a run shows of itself while it trains: a log line a step, a progress bar, and a glance at validation."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import metrics
+import tiles
+from batches import Examples, Step
+from cli import LEADER, Problem, figure, progress, say
+from dataset import Frame, by_view
+from evaluate import Predictor
+from model import CrossVL
+from parallel import RANK, WORLD, autocast, gather
+from run_folder import Run
+
+PATIENCE = 25  # skipped steps in a row; a GradScaler that is only finding its scale needs fewer
+LOSSES = ("loss", "detection", "align", "entropy")
+
+
+class Monitor:
+    def __init__(self, run: Run, done: int, steps: int, wandb: bool) -> None:
+        self.run, self.skipped_in_a_row, self.last_time = run, 0, time.perf_counter()
+        self.wandb = start_wandb(run) if wandb and LEADER else None
+        self.bar = progress(None, "training", initial=done, total=steps, unit="step", smoothing=0.02)
+
+    def log(self, line: dict[str, Any]) -> None:
+        self.run.log(line)
+        if self.wandb:
+            self.wandb.log(line)
+        self.last_time = time.perf_counter()
+
+    def step(self, step: Step, out: dict[str, Tensor], **schedule: float) -> bool:
+        """Log a step, and say whether it was taken. This is where the CPU waits for the GPU, between two steps."""
+        mine = {key: value.cpu().numpy() for key, value in out.items() if step.views or not value.ndim}
+        views, shares = zip(*gather((step.views, mine)), strict=True)
+        norm = float(mine["grad_norm"])
+        line: dict[str, Any] = {"step": step.number + 1, **schedule, "pair_share": step.pair_share}
+        line |= {key: sum(float(share[key]) for share in shares) for key in LOSSES if key in mine}
+        if "aligned" in shares[0]:  # near 0, the aligner gives every image the same vector: it has collapsed
+            line["aligned_spread"] = float(join(shares, "aligned").std(0).mean())
+        if "weights" in shares[0]:
+            weights, view_of = join(shares, "weights"), np.array(sum(views, []))
+            line["routing"] = {view: weights[view_of == view].mean(0).tolist() for view in sorted(set(view_of))}
+        line |= {"grad_norm": norm, "skipped": not math.isfinite(norm)}
+        self.log(line | {"images_per_second": round(step.images / (time.perf_counter() - self.last_time), 2)})
+        self.bar.set_postfix_str(f"epoch {schedule['epoch']}, loss {line['loss']:.3f}", refresh=False)
+        self.bar.update()
+
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if line["skipped"] else 0
+        if self.skipped_in_a_row >= PATIENCE:
+            raise diverged(step.number + 1)
+        return not line["skipped"]
+
+    @torch.no_grad()
+    def watch(self, net: CrossVL, predict: Predictor, frames: Sequence[Frame], step: int, epoch: int) -> None:
+        """The loss and mAP on a few validation images. They are a sign of life, and select nothing."""
+        detector, size = predict.detector, max(1, predict.batch_size // 2)
+        examples = Examples(tiles.cut(frames, predict.tiles), detector.vocabulary, detector.max_length, predict.loader)
+        mine = range(len(examples.frames))[RANK::WORLD]
+        net.eval()
+        with autocast(net.florence.device, predict.precision):
+            total = sum(
+                net(examples.batch(mine[i : i + size]))["detection"].sum().item() for i in range(0, len(mine), size)
+            )
+        loss = sum(gather(total)) / sum(map(len, examples.targets))
+        if not math.isfinite(loss):
+            raise diverged(step)
+        classes = detector.vocabulary.classes or []
+        scores = {
+            view: metrics.coco_map(group, predict(group), classes, "paper") for view, group in by_view(frames).items()
+        }
+        net.train()
+
+        maps = {key: {view: score[key] for view, score in scores.items()} for key in ("mAP", "mAP50")}
+        self.log({"watch": {"after_step": step, "epoch": epoch, "images": len(frames), "val_loss": loss, **maps}})
+        each = ", ".join(f"{view} mAP {figure(s['mAP'])} (mAP50 {figure(s['mAP50'])})" for view, s in scores.items())
+        say(f"epoch {epoch}, on {len(frames)} validation images: loss {loss:.3f}, {each}")
+
+    def close(self) -> None:
+        self.bar.close()
+        if self.wandb:
+            self.wandb.finish()
+
+
+def join(shares: Sequence[dict[str, np.ndarray]], key: str) -> np.ndarray:
+    return np.concatenate([share[key] for share in shares if key in share])
+
+
+def diverged(step: int) -> Problem:
+    return Problem(
+        f"the loss or its gradient is still not finite at step {step}. The last saved state is untouched; "
+        "start a new run with a lower --lr, or with --precision bf16"
+    )
+
+
+def start_wandb(run: Run) -> Any:
+    try:
+        import wandb
+    except ImportError:
+        raise Problem("--wandb needs its package: pip install wandb") from None
+    try:
+        return wandb.init(project="crossvl", name=run.folder.name, dir=run.folder, config=run.config()["settings"])
+    except wandb.Error as error:
+        raise Problem(f"--wandb: {error}") from error

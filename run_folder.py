@@ -1,0 +1,183 @@
+"""A run on disk, and what makes it safe to kill, to start twice and to come back to."""
+
+import hashlib
+import json
+import os
+import re
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from cli import LEADER, Problem, say, some
+from files import appearing, cannot_write, free_bytes, read_json, remove, write_json
+
+FORMAT = 1
+LIBRARIES = ("torch", "transformers", "supervision", "pycocotools", "numpy", "pillow")
+# These change how the work is done and not what it computes. Data is compared by content, wherever it lies.
+FREE_SETTINGS = {
+    "out", "data", "device", "workers", "batch_size", "accumulation", "eval_batch_size", "gradient_checkpointing",
+    "compile", "cache", "save_minutes", "wandb",
+}  # fmt: skip
+
+
+def binding(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that make a run what it is."""
+    kept = {key: value for key, value in settings.items() if key not in FREE_SETTINGS}
+    return kept | {"global_batch": settings["batch_size"] * settings["accumulation"]}
+
+
+def differing(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
+    return sorted(key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key))
+
+
+def code_fingerprint() -> dict[str, str]:
+    """A hash of train.py, and of each file beside it that it imports, directly or not."""
+    hashes, names = {}, ["train"]
+    for name in names:
+        if (file := Path(__file__).with_name(f"{name}.py")).name not in hashes and file.is_file():
+            source = file.read_text(encoding="utf-8")
+            hashes[file.name] = hashlib.sha256(source.encode()).hexdigest()[:16]
+            names += re.findall(r"^\s*(?:from|import) (\w+)", source, re.MULTILINE)
+    return hashes
+
+
+@contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """Collects Ctrl-C and SIGTERM in a list, so that the loop can finish its step and save before it stops."""
+    received: list[int] = []
+    before = {n: signal.signal(n, lambda number, _: received.append(number)) for n in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+class Run:
+    """Every process reads the folder, and only the first writes to it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config_file, self.log_file = folder / "config.json", folder / "log.jsonl"
+        self.state_file, self.result_file = folder / "state.pt", folder / "result.json"
+
+    def config(self) -> dict[str, Any]:
+        config = read_json(self.config_file) if self.config_file.is_file() else {}
+        if not isinstance(config, dict) or "format" not in config:
+            raise Problem(f"{self.folder}: not a run's folder; it has no config.json from train.py")
+        if config["format"] != FORMAT:
+            raise Problem(f"{self.folder}: its format is {config['format']}, and this version reads {FORMAT}")
+        return config
+
+    def result(self) -> dict[str, Any] | None:
+        return read_json(self.result_file) if self.result_file.is_file() else None
+
+    def checkpoint(self, epoch: int) -> Path:
+        return self.folder / f"epoch-{epoch:02}"
+
+    def read_log(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in self.log_file.read_bytes().splitlines()]
+
+    def changed_code(self) -> list[str]:
+        return differing(code_fingerprint(), self.config()["code"])
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The operating system holds the lock, so a job that is killed gives it up."""
+        with ExitStack() as stack:
+            if LEADER:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                try:
+                    stack.enter_context(FileLock(self.folder / ".lock", timeout=0))
+                except Timeout:
+                    raise Problem(f"{self.folder}: another job is writing this run; wait, or give --out") from None
+            yield
+
+    def check(self, settings: dict[str, Any], data: dict[str, str]) -> None:
+        """Refuse a folder that holds anything but this same run."""
+        if not any(not path.name.startswith(".") for path in self.folder.glob("*")):
+            return
+        if not self.config_file.is_file():
+            raise Problem(f"{self.folder}: it holds files that are not a run's; give --out a new folder")
+        stored = self.config()
+        then, now = binding(stored["settings"]), binding(settings)
+        changes = [f"{key} was {then.get(key)} and is now {now.get(key)}" for key in differing(then, now)]
+        changes += [f"the {part} data differs" for part in differing(stored["data"], data)]
+        if changes:
+            raise Problem(f"{self.folder} holds another run ({some(changes)}); give --out a new folder")
+        if self.result() and (files := self.changed_code()):
+            raise Problem(
+                f"{self.folder} was finished before {some(files)} changed; give --out a new folder to run again"
+            )
+
+    def begin(self, record: dict[str, Any], parts: dict[str, Any]) -> int:
+        """Restore `parts` (net, optimizer and scaler) from the saved state, if there is one, and ready the folder.
+        Returns the number of steps that are done."""
+        state = torch.load(self.state_file, "cpu", weights_only=True) if self.state_file.is_file() else {}
+        for name in parts if state else ():
+            parts[name].load_state_dict(state[name])
+        if LEADER:
+            self.check_room(len(record["kept_epochs"]), list(parts["net"].parameters()))
+            self.rewind(record, state)
+        return state.get("step", 0)
+
+    def check_room(self, checkpoints: int, parameters: list[torch.nn.Parameter]) -> None:
+        weight_bytes = sum(parameter.nbytes for parameter in parameters)
+        trained_bytes = sum(parameter.nbytes for parameter in parameters if parameter.requires_grad)
+        # The checkpoints, and the weights with Adam's two moments: twice, while one state replaces another.
+        needed = checkpoints * weight_bytes + 2 * (weight_bytes + 2 * trained_bytes)
+        needed -= sum(file.stat().st_size for file in self.folder.rglob("*") if file.is_file())
+        if needed > (free := free_bytes(self.folder)):
+            sizes = f"the run needs {needed / 1e9:.1f} GB more, and the disk has {free / 1e9:.1f} GB free"
+            raise Problem(f"{self.folder}: {sizes}; free some space, or give --out on another disk")
+
+    def rewind(self, record: dict[str, Any], state: dict[str, Any]) -> None:
+        """Bring the folder's other files back to the moment of `state`, and write config.json."""
+        changes = self.config()["code_changes"] if state else []
+        if state and (files := self.changed_code()):
+            say(f"note: {some(files)} changed since this run began; it carries on with the new code")
+            changes.append({"after_step": state["step"], "code_changed": files})
+            for scores in self.folder.glob("epoch-*/scores"):
+                remove(scores)
+        if not state:
+            for checkpoint in self.folder.glob("epoch-*"):
+                remove(checkpoint)
+        versions = {library: version(library) for library in LIBRARIES}
+        code = {"code": code_fingerprint(), "code_changes": changes, "versions": versions}
+        write_json(self.config_file, {"format": FORMAT, **record, **code})
+
+        with self.log_file.open("ab") as log:
+            log.truncate(state["log_bytes"] if state else 0)  # steps since the last save are about to run again
+        if state:
+            logged = self.read_log()
+            for change in (change for change in changes if change not in logged):
+                self.log(change)
+
+    def log(self, line: dict[str, Any]) -> None:
+        if LEADER:
+            strict = json.loads(json.dumps(line), parse_constant=lambda _: None)  # JSON has no NaN or Infinity
+            try:
+                with self.log_file.open("a", encoding="utf-8") as log:
+                    log.write(json.dumps(strict) + "\n")
+            except OSError as error:
+                raise cannot_write(self.log_file, error) from error
+
+    def save_state(self, step: int, parts: dict[str, Any]) -> None:
+        if LEADER:
+            state = {name: part.state_dict() for name, part in parts.items()}
+            with appearing(self.state_file) as scratch, scratch.open("wb") as file, self.log_file.open("ab") as log:
+                torch.save(state | {"step": step, "log_bytes": log.tell()}, file)
+                file.flush()
+                for written in (log, file):  # so that a power cut, too, finds them whole
+                    os.fsync(written.fileno())
+
+    def finish(self, result: dict[str, Any]) -> None:
+        if LEADER:
+            write_json(self.result_file, result)
+            remove(self.state_file)

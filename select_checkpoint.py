@@ -1,0 +1,187 @@
+"""The protocol (supplement, Section 4.1): choose an epoch on validation, test that one once, and average over seeds.
+
+python select_checkpoint.py runs/both-42 runs/both-123 runs/both-789
+"""
+
+import json as jsonlib
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from tyro.conf import Positional
+
+import checkpoints
+import metrics
+import pictures
+from cli import LEADER, Problem, figure, one_line_errors, parse, say, some, table
+from dataset import Data, by_view
+from evaluate import Predictor, assess, cut_off_notes, load_run_data
+from files import read_json
+from parallel import gather, processes
+from run_folder import Run, binding
+
+
+def protocol(
+    epochs: Sequence[int], views: Mapping[str, Sequence[str]], score: Callable[[int, str, str], dict[str, Any]]
+) -> dict[str, Any]:
+    """`views` lists the views of val and of test, aerial first, and `score(epoch, split, view)` gives the figures."""
+    candidates = {epoch: score(epoch, "val", views["val"][0])["paper"]["mAP"] for epoch in epochs}
+    best = max(sorted(candidates), key=lambda epoch: candidates[epoch] or 0)  # the earlier epoch on a tie
+    result: dict[str, Any] = {"epoch": best, "candidates": {str(epoch): candidates[epoch] for epoch in epochs}}
+    result["gap"] = {}
+    for split in views:
+        result[split] = {view: score(best, split, view) for view in views[split]}
+        ground, aerial = (result[split].get(view, {}).get("paper", {}).get("mAP") for view in ("ground", "aerial"))
+        result["gap"][split] = None if ground is None or aerial is None else ground - aerial
+    return result
+
+
+def select(run: Run, data: Data, device: torch.device) -> dict[str, Any]:
+    """Carry out the protocol on a trained run. Scores are kept as they come, so a kill loses at most one."""
+    config = run.config()
+    settings = config["settings"]
+    frames = {split: by_view(data.splits[split]) for split in ("val", "test") if split in data.splits}
+
+    @lru_cache(maxsize=1)
+    def predictor(epoch: int) -> Predictor:
+        florence, processor = checkpoints.load(str(run.checkpoint(epoch)))
+        options = {
+            "batch_size": settings["eval_batch_size"],
+            **{key: settings[key] for key in ("workers", "precision")},
+        }
+        return Predictor.of(florence.to(device), processor, data.classes, settings["cache"], **options)
+
+    def score(epoch: int, split: str, view: str) -> dict[str, Any]:
+        file = run.checkpoint(epoch) / "scores" / f"{split}-{view}.json"
+        if stored := gather(read_json(file) if LEADER and file.is_file() else None)[0]:
+            return stored
+        say(f"scoring epoch {epoch} on {split} {view}")
+        return assess(predictor(epoch), frames[split][view], data, split, file)
+
+    result = protocol(config["kept_epochs"], {split: list(views) for split, views in frames.items()}, score)
+    result["label"] = config["label"]
+
+    rows = pictures.sample(data.splits[list(frames)[-1]])
+    found = [predictor(result["epoch"])(row) for row in rows]
+    if LEADER:
+        pictures.save(
+            pictures.detections_sheet(rows, found, data.classes, config["label"]), run.folder / "detections.png"
+        )
+    run.finish(result)
+    return result
+
+
+def as_text(run: Run, result: dict[str, Any]) -> str:
+    scores = {f"{split} {view}": row for split in ("val", "test") for view, row in result.get(split, {}).items()}
+    candidates = ", ".join(f"epoch {epoch}: {figure(value)}" for epoch, value in result["candidates"].items())
+    lines = [
+        f"{result['label']} selected epoch {result['epoch']} by {next(iter(scores))} paper mAP ({candidates})".strip(),
+        metrics.as_table(scores),
+        *(f"{split} gap, ground - aerial: {gap:+.2f} mAP" for split, gap in result["gap"].items() if gap is not None),
+        *(
+            []
+            if "test" in result
+            else ["note: there is no test split, so these are the validation figures that chose it"]
+        ),
+        *cut_off_notes(scores),
+        f"files: {run.folder} (the model is {run.checkpoint(result['epoch']).name}; see detections.png and log.jsonl)",
+    ]
+    return "\n".join(lines)
+
+
+def mean_and_std(values: Sequence[float | None]) -> dict[str, Any]:
+    """The sample deviation, which one seed does not have."""
+    known = [value for value in values if value is not None]
+    mean, std = statistics.fmean(known) if known else None, statistics.stdev(known) if len(known) > 1 else None
+    return {"mean": mean, "std": std, "n": len(known)}
+
+
+def plus_minus(summary: dict[str, Any]) -> str:
+    return figure(summary["mean"]) + ("" if summary["std"] is None else f" ± {summary['std']:.2f}")
+
+
+def group_by_experiment(runs: Sequence[Run]) -> list[list[Run]]:
+    """Runs belong together only if they differ in nothing but their seed."""
+    groups: dict[str, dict[int, Run]] = {}
+    for run in runs:
+        config = run.config()
+        experiment = jsonlib.dumps([binding(config["settings"]) | {"seed": None}, config["data"]], sort_keys=True)
+        if (twin := groups.setdefault(experiment, {}).setdefault(config["settings"]["seed"], run)) is not run:
+            raise Problem(f"{twin.folder} and {run.folder} have the same settings and seed, so only one can count")
+    return [[seeds[seed] for seed in sorted(seeds)] for seeds in groups.values()]
+
+
+def summarize(runs: Sequence[Run]) -> dict[str, Any]:
+    """One experiment's finished runs -> the mean ± std of each figure."""
+    results = [read_json(run.result_file) for run in runs]
+    summary: dict[str, Any] = {
+        "method": runs[0].config()["settings"]["method"],
+        "label": results[0]["label"],
+        "runs": [str(run.folder) for run in runs],
+        "seeds": [run.config()["settings"]["seed"] for run in runs],
+        "epochs": [result["epoch"] for result in results],
+        "gap": {split: mean_and_std([result["gap"][split] for result in results]) for split in results[0]["gap"]},
+    }
+    for split in results[0]["gap"]:
+        summary[split] = {
+            view: {
+                kind: {
+                    key: mean_and_std([result[split][view][kind][key] for result in results]) for key in metrics.FIGURES
+                }
+                for kind in metrics.KINDS
+            }
+            for view in results[0][split]
+        }
+    return summary
+
+
+def summary_text(summary: dict[str, Any]) -> str:
+    rows = [["", "paper mAP", "paper mAP50", "scored mAP"]]
+    for split, gap in summary["gap"].items():
+        for view, row in summary[split].items():
+            rows.append(
+                [
+                    f"{split} {view}",
+                    *map(plus_minus, (row["paper"]["mAP"], row["paper"]["mAP50"], row["scored"]["mAP"])),
+                ]
+            )
+        rows.append([f"{split} gap", plus_minus(gap), "", ""])
+    chosen = ", ".join(f"{run} (epoch {epoch})" for run, epoch in zip(summary["runs"], summary["epochs"], strict=True))
+    return f"{summary['label']} {summary['method']}, n = {len(summary['seeds'])}: {chosen}\n{table(rows)}".strip()
+
+
+def command(runs: Positional[list[Path]], json: bool = False, device: str = "auto") -> None:
+    """Select and test each run that still needs it, and print the mean ± sample deviation over seeds.
+
+    Args:
+        runs: Folders that train.py wrote.
+        json: Print one JSON object.
+        device: Where to evaluate.
+    """
+    if not runs:
+        raise Problem("give at least one run's folder")
+    groups = group_by_experiment([Run(folder) for folder in {folder.resolve(): folder for folder in runs}.values()])
+    with processes(device) as where:
+        for run in (run for group in groups for run in group):
+            if not run.result():
+                if not all(run.checkpoint(epoch).is_dir() for epoch in run.config()["kept_epochs"]):
+                    raise Problem(f"{run.folder}: it has not finished training; run its train.py command again")
+                with run.locked():
+                    select(run, load_run_data(run), where)
+            if files := run.changed_code():
+                say(f"note: {run.folder} was trained before {some(files)} changed")
+    if LEADER:
+        summaries = [summarize(group) for group in groups]
+        print(jsonlib.dumps({"experiments": summaries}) if json else "\n\n".join(map(summary_text, summaries)))
+
+
+@one_line_errors()
+def main() -> None:
+    parse(command)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,215 @@
+"""Small models, small data sets, and ways to call the scripts."""
+
+import importlib
+import io
+import json
+import os
+import subprocess
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from transformers import Florence2Config, Florence2ForConditionalGeneration
+
+import metrics
+import paper
+import tiny
+from config import Config
+from dataset import Frame
+from decode import Vocabulary
+from model import Batch, to_tokens
+from run_folder import code_fingerprint
+from select_checkpoint import protocol
+
+ROOT = Path(__file__).parent.parent
+CLASSES = ["car", "traffic", "traffic light"]
+QUICK = ["--model", "tiny", "--batch-size", "4", "--max-length", "32", "--watch", "2"]
+
+
+def call(script, *args):
+    """Run a script's main() in this process, and return what it printed."""
+    with patch("sys.argv", [f"{script}.py", *map(str, args)]), redirect_stdout(io.StringIO()) as out:
+        try:
+            importlib.import_module(script).main()
+        except SystemExit as stop:
+            if stop.code:
+                raise
+    return out.getvalue()
+
+
+def refusal(function, *args):
+    """The one line with which a script refuses."""
+    with pytest.raises(SystemExit) as stop:
+        function(*args)
+    assert stop.value.code.startswith("error: ") and "\n" not in stop.value.code
+    return stop.value.code
+
+
+def train(data, out, *flags):
+    return call("train", *QUICK, "--data", data, "--out", out, *flags)
+
+
+def spawn(*args, cwd=ROOT):
+    return subprocess.Popen(
+        [sys.executable, *map(str, args)],
+        cwd=cwd,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+    )
+
+
+def finish(process):
+    out, err = process.communicate(timeout=600)
+    assert process.returncode == 0, err
+    return out
+
+
+def small_florence(classes=CLASSES, dropout=0.0, seed=0):
+    """Florence-2 with every feature of the real one: several stages, padded windows, and no zero bias to hide behind.
+    At 64 px its first stage folds channel attention and its second does not."""
+    tokenizer = tiny.make_tokenizer(classes)
+    vision = {
+        "depths": [1, 2], "embed_dim": [16, 48], "num_heads": [2, 4], "num_groups": [2, 4], "window_size": 6,
+        "patch_size": [7, 3], "patch_stride": [4, 2], "patch_padding": [3, 1], "patch_prenorm": [False, True],
+        "projection_dim": 32, "drop_path_rate": dropout,
+    }  # fmt: skip
+    text = {"model_type": "bart", "vocab_size": -(-len(tokenizer) // 64) * 64, "d_model": 32}
+    text |= dict.fromkeys(["dropout", "attention_dropout", "activation_dropout"], dropout)
+    for stack in ("encoder", "decoder"):
+        text |= {f"{stack}_layers": 2, f"{stack}_attention_heads": 2, f"{stack}_ffn_dim": 48}
+    torch.manual_seed(seed)
+    config = Florence2Config(vision_config=vision, text_config=text, image_token_id=tokenizer.image_token_id)
+    florence = Florence2ForConditionalGeneration(config)
+    with torch.no_grad():
+        for parameter in florence.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    processor = tiny.make_processor(tokenizer)
+    return florence.eval(), processor
+
+
+def random_boxes(rng, count, size, sides=(0.02, 0.3)):
+    extent = rng.uniform(*sides, (count, 2))
+    near = rng.uniform(0, 1 - extent)
+    return np.hstack([near, near + extent]) * np.tile(size, 2)
+
+
+def frame_with(boxes, labels, size=(640, 480), number=1, **more):
+    boxes = np.array(boxes, dtype=float).reshape(-1, 4)
+    areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
+    return Frame(
+        number, f"{number}.png", size, boxes, np.array(labels, dtype=int), areas, np.zeros(len(boxes), bool), **more
+    )
+
+
+def random_examples(processor, counts, seed=0, size=64):
+    """Pixels and targets for images with `counts` boxes."""
+    rng, vocabulary = np.random.default_rng(seed), Vocabulary(processor.tokenizer, CLASSES)
+    pixels = torch.from_numpy(rng.integers(256, size=(len(counts), size, size, 3), dtype=np.uint8))
+    targets = [
+        to_tokens(random_boxes(rng, n, (1, 1)), rng.integers(3, size=n), (1, 1), vocabulary, 1024)[0] for n in counts
+    ]
+    return pixels, targets
+
+
+def batches_of(pixels, targets, size):
+    return [Batch.of(pixels[i : i + size], targets[i : i + size]) for i in range(0, len(targets), size)]
+
+
+def gradients(module):
+    return {name: parameter.grad.clone() for name, parameter in module.named_parameters() if parameter.requires_grad}
+
+
+def save_image(path, size=(64, 48), seed=0):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    noise = np.random.default_rng(seed).integers(256, size=(6, 8, 3), dtype=np.uint8)
+    Image.fromarray(noise).resize(size).save(path)
+
+
+def save_json(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content))
+    return path
+
+
+def coco_of(names, size=(64, 48), classes=("car", "person")):
+    """Every image has one box of each class."""
+    boxes = [(image, label) for image in range(1, len(names) + 1) for label in range(1, len(classes) + 1)]
+    return {
+        "images": [
+            {"id": i, "file_name": name, "width": size[0], "height": size[1]} for i, name in enumerate(names, 1)
+        ],
+        "categories": [{"id": label, "name": name} for label, name in enumerate(classes, 1)],
+        "annotations": [
+            {
+                "id": n,
+                "image_id": image,
+                "category_id": label,
+                "bbox": [8 * label, 6, 16, 12],
+                "area": 192,
+                "iscrowd": 0,
+            }
+            for n, (image, label) in enumerate(boxes, 1)
+        ],
+    }
+
+
+def write_split(folder, names=("a.png", "b.png"), **options):
+    for name in names:
+        save_image(folder / name, seed=list(str(folder / name).encode()))
+    return save_json(folder / "_annotations.coco.json", coco_of(names, **options))
+
+
+MAVREC_CLIPS = {
+    1: "Cortex_Park_crossroads_{0}",
+    2: "Crossroad_campus_30Sec_{0}View_01",
+    5: "Harbour_30Sec_{0}View_5",
+    12: "sdu_30Sec_{0}View_6",
+}
+
+
+def write_mavrec(root, frames="labelled/{split}/{view}", test_frames="Test /Images/{view}", size=(320, 180)):
+    """A replica of MAVREC's tree: four pairs a split, listed in opposite orders in the two views."""
+    for number, split in enumerate(["train", "val", "test"]):
+        for view, word in (("aerial", "drone"), ("ground", "ground")):
+            names = [f"scene_{n}_{clip.format(word)}_{number + 1:06}.PNG" for n, clip in MAVREC_CLIPS.items()]
+            names = names if view == "aerial" else names[::-1]
+            folder = root / (test_frames if split == "test" else frames).format(split=split, view=view, word=word)
+            for name in names:
+                save_image(folder / name, size, seed=list(name.encode()))
+            classes = ("car", "traffic_light") if view == "aerial" else ("traffic_light", "car")
+            coco = coco_of(names, (600.0, 337) if split == "test" else size, classes)
+            if split == "test":
+                for image in coco["images"]:
+                    image |= {"scene": int(image["file_name"].split("_")[1]), "frameID": number + 1}
+                save_json(root / "Test " / "Annotations" / f"{view}_test_aligned_ids.json", coco)
+            else:
+                spelling = "valid" if (split, view) == ("val", "aerial") else split
+                save_json(root / "labelled/supervised_annotations" / view / f"{view}_{spelling}.json", coco)
+    return root
+
+
+def write_paper_runs(folder):
+    """The supplement's Table 4 as twelve finished runs, selected by our protocol."""
+    runs = []
+    for (method, seed), rows in paper.TABLE_4.items():
+
+        def score(epoch, split, view, rows=rows):
+            figures = dict.fromkeys(metrics.FIGURES) | {"mAP": rows[epoch - 8][split == "test"], "per_class": {}}
+            return {"paper": figures, "scored": figures}
+
+        runs.append(folder / f"{method}-{seed}")
+        result = protocol([8, 9, 10], {"val": ["aerial"], "test": ["aerial"]}, score)
+        save_json(runs[-1] / "result.json", result | {"label": ""})
+        config = {"format": 1, "settings": Config(method, seed, ("MAVREC",)).settings(), "data": {}, "label": ""}
+        save_json(
+            runs[-1] / "config.json", config | {"kept_epochs": [8, 9, 10], "code": code_fingerprint(), "mavrec": True}
+        )
+        (runs[-1] / "log.jsonl").touch()
+    return runs

@@ -1,0 +1,128 @@
+import copy
+import json
+
+import numpy as np
+import pytest
+import supervision as sv
+from helpers import call, coco_of, frame_with, random_boxes, refusal, save_json
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+import metrics
+
+
+def noisy_case(seed):
+    rng = np.random.default_rng(seed)
+    truth = coco_of([f"{i}.png" for i in range(12)], (640, 480))
+    truth["annotations"], results = [], []
+    for number, box in enumerate(metrics.to_xywh(random_boxes(rng, 150, (640, 480))), 1):
+        where = {"image_id": int(rng.integers(1, 13)), "category_id": int(rng.integers(1, 3))}
+        crowd = int(number % 20 == 0)
+        truth["annotations"].append(where | {"id": number, "bbox": box, "area": box[2] * box[3], "iscrowd": crowd})
+        results.append(where | {"bbox": np.abs(box + rng.normal(0, 4, 4)).tolist(), "score": rng.random()})
+    return truth, results
+
+
+def score(folder, truth, results, *flags):
+    files = [
+        "--annotations",
+        save_json(folder / "a.json", truth),
+        "--predictions",
+        save_json(folder / "p.json", results),
+    ]
+    return json.loads(call("evaluate", *files, "--json", *flags))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_figures_are_those_of_pycocotools(tmp_path, seed):
+    truth, results = noisy_case(seed)
+    ours = score(tmp_path, truth, results)
+    for kind, rows in {"scored": results, "paper": [row | {"score": 1} for row in results]}.items():
+        coco = COCO(tmp_path / "a.json")
+        plain = COCOeval(coco, coco.loadRes(copy.deepcopy(rows)), "bbox")
+        plain.evaluate(), plain.accumulate(), plain.summarize()
+        assert [ours[kind][key] for key in metrics.FIGURES] == pytest.approx(100 * plain.stats[:6])
+        assert np.mean(list(ours[kind]["per_class"].values())) == pytest.approx(ours[kind]["mAP"])
+
+
+def test_ids_and_order_that_mislead_pycocotools_change_nothing(tmp_path):
+    truth, results = noisy_case(0)
+    expected = score(tmp_path, truth, results)
+    for box in truth["annotations"]:
+        box |= {"id": 0, "image_id": str(box["image_id"])}
+        del box["area"]
+    truth["images"] = [image | {"id": str(image["id"])} for image in reversed(truth["images"])]
+    again = score(tmp_path, truth, results)
+    assert [again[kind]["mAP"] for kind in metrics.KINDS] == [expected[kind]["mAP"] for kind in metrics.KINDS]
+
+
+def test_ground_truth_scores_100(tmp_path):
+    truth, _ = noisy_case(1)
+    for results in (truth["annotations"], truth):
+        assert [score(tmp_path, truth, results)[kind]["mAP"] for kind in metrics.KINDS] == pytest.approx([100, 100])
+
+
+@pytest.mark.parametrize("name", ["cvat_video_traffic", "hit_uav_original", "labelme2coco_cloth", "roboflow_traffic"])
+def test_a_real_export_scores_100_against_itself(samples, tmp_path, name):
+    truth = json.loads((samples / f"data/exports/{name}.json").read_bytes())
+    assert score(tmp_path, truth, truth.get("annotations") or truth["annotation"])["paper"]["mAP"] == pytest.approx(100)
+
+
+def test_no_detections_score_0_and_no_ground_truth_is_null(tmp_path):
+    truth = coco_of(["a.png"])
+    truth["categories"].append({"id": 9, "name": "tram"})
+    paper = score(tmp_path, truth, [])["paper"]
+    assert (paper["mAP"], paper["mAP_S"], paper["mAP_L"]) == (0, 0, None)
+    assert paper["per_class"] == {"car": 0, "person": 0, "tram": None}
+
+
+def test_the_limit_of_100_counts_for_each_class():
+    boxes = np.array([[x, y, x + 8, y + 8] for x in range(0, 200, 10) for y in range(0, 100, 10)], dtype=float)
+    for labels, expected in ((np.arange(200) % 2, 100), (np.zeros(200, int), 100 * 51 / 101)):
+        found = sv.Detections(boxes, class_id=labels)
+        assert metrics.coco_map([frame_with(boxes, labels)], [found], ["a", "b"], "paper")["mAP"] == pytest.approx(
+            expected
+        )
+
+
+def test_nms_keeps_the_earlier_box_its_name_and_the_order():
+    boxes = np.array([[50, 50, 60, 60], [0, 0, 10, 10], [0, 0, 10, 11], [0, 0, 10, 10]], dtype=float)
+    names = {"class_name": np.array(["b", "a", "a", "b"])}
+    found = sv.Detections(boxes, None, np.array([0.1, 0.2, 0.9, 0.3]), np.array([1, 0, 0, 1]), data=names)
+    kept = metrics.nms(found, 0.5)
+    assert kept.confidence.tolist() == [0.1, 0.2, 0.3] and kept["class_name"].tolist() == ["b", "a", "b"]
+    assert metrics.nms(found, 0.5, by_confidence=True).confidence.tolist() == [0.1, 0.9, 0.3]
+    assert len(metrics.nms(sv.Detections.empty(), 0.5)) == 0
+
+
+def test_a_file_gets_nms_only_by_flag(tmp_path):
+    truth = coco_of(["a.png", "b.png"])
+    assert score(tmp_path, truth, truth["annotations"] * 2)["paper"]["mAP"] < 90
+    assert score(tmp_path, truth, truth["annotations"] * 2, "--nms", 0.5)["paper"]["mAP"] == pytest.approx(100)
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        ({"image_id": 99}, "image_id 99"),
+        ({"category_id": 0}, "category_id 0"),
+        ({"bbox": [1, 2, 3]}, "four numbers"),
+        ({"bbox": [1, 2, -3, 4]}, "negative"),
+        ({"score": float("nan")}, "finite"),
+    ],
+)
+def test_bad_predictions_are_refused(tmp_path, change, cause):
+    truth, results = noisy_case(0)
+    results[5] |= change
+    message = refusal(score, tmp_path, truth, results)
+    assert "p.json" in message and cause in message
+
+
+def test_a_checkpoint_a_run_and_its_predictions_file_agree(finished_run, scenes):
+    result = json.loads((finished_run / "result.json").read_bytes())
+    checkpoint, expected = finished_run / f"epoch-{result['epoch']:02}", result["test"]["ground"]
+    assert json.loads(call("evaluate", finished_run, "--split", "test", "--view", "ground", "--json")) == expected
+    assert json.loads(call("evaluate", checkpoint, "--data", scenes, "--json")) == result["val"]["aerial"]
+    files = ["--predictions", checkpoint / "scores/test-ground.predictions.json"]
+    from_file = json.loads(call("evaluate", *files, "--annotations", scenes / "test/ground/annotations.json", "--json"))
+    assert from_file["scored"] == expected["scored"]
