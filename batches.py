@@ -1,6 +1,6 @@
-"""The training set -> the micro-batches of each optimizer step, as a pure function of the seed and the step."""
+"""A step's images -> this process's micro-batches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,21 +39,11 @@ class Examples:
 
     def notes(self, frames_to_cache: int) -> list[str]:
         crowded = np.count_nonzero(self.left_out)
-        cut = f"{crowded:,} images have more boxes than a target holds; their {sum(self.left_out):,} smallest are left out"
+        cut = f"{crowded:,} images have too many boxes for a target; their {sum(self.left_out):,} smallest are left out"
         return [note for note in (cut if crowded else None, self.loader.note(frames_to_cache)) if note]
 
     def batch(self, places: Sequence[int]) -> Batch:
         return Batch.of(self.loader([self.frames[i] for i in places]), [self.targets[i].tolist() for i in places])
-
-    def order(
-        self, epoch: int, batch: int, seed: int, chance: Callable[[int], float], random_partners: bool
-    ) -> Iterator[tuple[int, list[int]]]:
-        """Each step's number and images in an epoch; epochs count from 1. `chance(step)` is p_pair."""
-        count = -(-len(self.frames) // batch)
-        numbers = range((epoch - 1) * count, epoch * count)
-        pairs = curriculum.random_partners(self.pairs, seed, epoch) if random_partners else self.pairs
-        chances = [chance(number) for number in numbers]
-        return zip(numbers, curriculum.epoch_steps(len(self.frames), pairs, chances, batch, seed, epoch), strict=True)
 
     def step(self, number: int, places: list[int], batch_size: int) -> Step:
         mine = places[RANK::WORLD]

@@ -108,7 +108,7 @@ def configure(florence: Any, processor: Any, image_size: int, max_length: int) -
     text.forced_eos_token_id = None  # it would hide that an output was cut off
 
 
-def add_lora(florence: Any, rank: int, alpha: float) -> Any:
+def add_lora(florence: Any, rank: int, alpha: int) -> Any:
     """Freeze the model and adapt every attention projection, DaViT's too, in place. Returns peft's wrapper."""
     import peft  # takes seconds to import, and few runs need it
 

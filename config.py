@@ -52,7 +52,7 @@ class Config:
     pair_probability: tuple[float, float] = (1.0, 0.0)  # the chance of a pair before t1 and after t2
     random_partners: bool = False  # pair each image with any image of the other view
     lora: int = 0  # train only adapters of this rank; the paper tried 16
-    lora_alpha: float = 32.0
+    lora_alpha: int = 32
     tiles: int = 1  # also look at each frame as n x n overlapping tiles
 
     keep: int = 3  # the last epochs that are saved, and among which one is selected

@@ -141,3 +141,6 @@ class SinglePath(nn.Module):
 
     def forward(self, visual: Tensor, text: Tensor, text_mask: Tensor) -> dict[str, Tensor]:
         return align(self.aligner, self.linear(visual.mean(1)), text_statistics(text, text_mask)[:, :-1])
+
+
+FORMS = {"paper": CPA, "single-path": SinglePath, "batch": BatchCPA}

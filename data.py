@@ -7,23 +7,25 @@ python data.py DIR --json
 
 import filecmp
 import hashlib
-import json as jsonlib
+import json
 import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tyro.conf import Positional
 
 import describe
 import pictures
-from cli import Problem, one_line_errors, parse, progress, some
-from dataset import SPLITS, Annotations, Data, Frame, by_view, subset
+from cli import Problem, one_line_errors, parse, progress, say, some
+from dataset import SPLITS, Annotations, Data, Frame, by_view, find_pairs, subset
 from frames import inspect
-from layout import fold, meaning, read_folder
+from layout import MAVREC_NAME, fold, meaning, read_folder
 
 MAX_CLASSES = 2000
 MAX_NAME_LENGTH = 200
@@ -38,7 +40,7 @@ def load(folders: Sequence[Path | str], limit: int | None = None) -> Data:
     if len(roots) == 2 and (hints[0] == "aerial" or hints[1] == "ground"):
         raise Problem(f"{roots[0]} {roots[1]}: give the ground folder first and the aerial one second")
 
-    data = Data([], {}, {})
+    data = Data([], {}, {}, " ".join(map(str, roots)))
     sources: list[tuple[str, Annotations]] = []
     for root, hint, given in zip(roots, hints, ["ground", "aerial"] if len(roots) == 2 else [None], strict=True):
         found, notes = read_folder(root)
@@ -48,7 +50,9 @@ def load(folders: Sequence[Path | str], limit: int | None = None) -> Data:
             frame.view = given or frame.view or hint or "main"
 
     data.classes = class_names(sources)
-    data.demo = any(annotations.demo for _, annotations in sources)
+    demo = any(annotations.demo for _, annotations in sources)
+    data.label = " ".join(["[demo]"] * demo + [f"[partial: {limit} images a split]"] * bool(limit))
+    data.notes += ["these are the demo's drawn scenes, and not MAVREC"] * demo
     check_images([annotations for _, annotations in sources])
     label_of = {name: label for label, name in enumerate(data.classes)}
     for split, annotations in sorted(sources, key=lambda source: SPLITS.index(source[0])):
@@ -172,6 +176,31 @@ def shared_between_splits(splits: dict[str, list[Frame]]) -> list[str]:
     return notes
 
 
+def check_for_training(data: Data, needs_pairs: bool) -> None:
+    for split in ("train", "val"):
+        if split not in data.splits:
+            raise Problem(f"{data.source}: no {split} split; put its annotations in a folder or file named `{split}`")
+    view, frames = next(iter(by_view(data.splits["val"]).items()))
+    if not any(len(frame.boxes) for frame in frames):
+        raise Problem(f"{data.source}: the {view} validation images have no box, so they cannot select an epoch")
+    pairs = find_pairs(data.splits["train"])
+    if needs_pairs and not pairs:
+        raise Problem(
+            f"{data.source}: the curriculum needs ground-aerial pairs, and there are none; use baseline or cpa"
+        )
+    counts = ", ".join(f"{len(frames):,} {split}" for split, frames in data.splits.items())
+    where = f"{data.label} {data.source}".strip()
+    say(f"{where}: {counts} images, {len(pairs):,} training pairs, {len(data.classes)} classes")
+    for note in data.notes:
+        say(f"note: {note}")
+
+
+def record(data: Data) -> dict[str, Any]:
+    """What a run's config.json says of its data."""
+    mavrec = all(MAVREC_NAME.search(frame.name) for frames in data.splits.values() for frame in frames)
+    return {"label": data.label, "mavrec": mavrec, "classes": data.classes, "data": fingerprint(data)}
+
+
 def fingerprint(data: Data) -> dict[str, str]:
     """A hash for each split and view, of what a run depends on. Moving or copying the data leaves it as it is."""
     hashes = {}
@@ -185,27 +214,24 @@ def fingerprint(data: Data) -> dict[str, str]:
     return hashes
 
 
-def command(
-    folder: Positional[Path], aerial: Positional[Path | None] = None, json: bool = False, sheet: Path | None = None
-) -> None:
-    """Say what training would see in a data set.
+@dataclass
+class Options:
+    """Say what training would see in a data set."""
 
-    Args:
-        folder: The data set, or its ground view if a second folder follows.
-        aerial: The aerial view's folder.
-        json: Print one JSON object.
-        sheet: Draw some pairs with their boxes into this picture.
-    """
-    data = load([folder, aerial] if aerial else [folder])
-    summary = describe.summarize(data)
-    if sheet:
-        pictures.save(pictures.contact_sheet(next(iter(data.splits.values())), data.classes), sheet)
-    print(jsonlib.dumps(summary) if json else describe.as_text(summary))
+    folder: Positional[Path]  # the data set, or its ground view if a second folder follows
+    aerial: Positional[Path | None] = None  # the aerial view's folder
+    json: bool = False  # print one JSON object
+    sheet: Path | None = None  # draw some pairs with their boxes into this picture
 
 
 @one_line_errors()
 def main() -> None:
-    parse(command)
+    options = parse(Options)
+    data = load([options.folder, options.aerial] if options.aerial else [options.folder])
+    summary = describe.summarize(data)
+    if options.sheet:
+        pictures.save(pictures.contact_sheet(next(iter(data.splits.values())), data.classes), options.sheet)
+    print(json.dumps(summary) if options.json else describe.as_text(summary))
 
 
 if __name__ == "__main__":

@@ -28,6 +28,10 @@ class Frame:
     turn: bool = False  # whether to apply the file's EXIF rotation
     digest: int = 0  # of the image file
     crop: tuple[float, float, float, float] = WHOLE  # the part of the file that is meant, as fractions
+    signature: int = field(init=False)  # of the boxes as they were read, before any clipping
+
+    def __post_init__(self) -> None:
+        self.signature = zlib.crc32(self.boxes.tobytes())
 
     def keep(self, wanted: np.ndarray) -> None:
         self.boxes, self.labels, self.areas = self.boxes[wanted], self.labels[wanted], self.areas[wanted]
@@ -49,8 +53,13 @@ class Data:
     classes: list[str]  # in alphabetical order
     splits: dict[str, list[Frame]]
     category_ids: dict[tuple[str, str], dict[str, int | str]]  # for each split and view, to write predictions with
-    demo: bool = False
+    source: str = ""  # the folders, for messages
+    label: str = ""  # what every result on this data must say: that it is the demo's, or partial
     notes: list[str] = field(default_factory=list)
+
+
+def box_areas(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[:, 2:] - boxes[:, :2]).prod(1)
 
 
 def by_view(frames: Sequence[Frame]) -> dict[str, list[Frame]]:

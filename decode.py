@@ -8,6 +8,7 @@ An output reads `<s> name box box name box </s>`, and a box is four location tok
 This file imports no sibling; copy it anywhere. Shapes: B images, S encoder tokens, d features, V allowed tokens.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,9 +18,12 @@ import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 BINS = 1000
 PROMPT = "Locate the objects with category name in the image."  # what Florence-2's task `<OD>` stands for
+# Not cuDNN's, which makes a new plan for every sequence length.
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 START, OPEN, Y1, X2, Y2, AFTER_BOX, DONE, NAME = range(8)  # the grammar's states; those from NAME on are inside a name
 
 
@@ -142,7 +146,9 @@ class Projection:
     """Linear layers joined into one, for the few rows of a decoding step."""
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
-        self.weight, self.bias = weight, bias[:, None]
+        # With so few rows a CPU's BLAS leaves threads idle, so each thread gets its own slice of the weight.
+        slices = math.gcd(len(weight), torch.get_num_threads()) if weight.is_cpu else 1
+        self.weight, self.bias = weight.unflatten(0, (slices, -1)), bias.view(slices, -1, 1)
 
     @classmethod
     def of(cls, dtype: torch.dtype, *layers: Any) -> "Projection":
@@ -151,8 +157,8 @@ class Projection:
         return cls(weight.to(dtype), torch.cat([layer.bias for layer in layers]).to(dtype))
 
     def __call__(self, x: Tensor) -> Tensor:  # [B, in] -> [B, out]
-        # W xᵀ, not x Wᵀ: with so few rows a CPU's BLAS is up to three times faster this way round.
-        return torch.addmm(self.bias, self.weight, x.T).T.contiguous()
+        columns = x.T.expand(len(self.weight), -1, -1)  # W xᵀ, which is faster than x Wᵀ for few rows
+        return torch.baddbmm(self.bias, self.weight, columns).flatten(0, 1).T.contiguous()
 
 
 class CachedLayer:
@@ -170,7 +176,8 @@ class CachedLayer:
         )
 
     def attend(self, query: Tensor, cache: Tensor) -> Tensor:
-        return F.scaled_dot_product_attention(query.view(len(query), self.heads, 1, -1), *cache.unbind(1)).flatten(1)
+        query = query.view(len(query), self.heads, 1, -1)
+        return F.scaled_dot_product_attention(query, cache[:, 0], cache[:, 1]).flatten(1)
 
     def __call__(self, x: Tensor, position: int) -> Tensor:  # [B, d] -> [B, d]
         rows, layer = len(x), self.layer
@@ -201,6 +208,7 @@ class Detector:
         self.vocabulary = Vocabulary(processor.tokenizer, classes or trained.get("classes"))
         self.image_size: int = processor.image_processor.size["height"]
         self.max_length: int = trained.get("max_length", florence.config.text_config.max_position_embeddings)
+        self.check_every = 1 if florence.device.type == "cpu" else 16  # tokens between looks for finished outputs
         self.prompt = torch.tensor(self.vocabulary.prompt, device=florence.device)
         self.ids, self.table = (part.to(florence.device) for part in self.vocabulary.grammar())
 
@@ -218,11 +226,8 @@ class Detector:
     @torch.no_grad()
     def read(self, pixels: Tensor) -> Tensor:
         """uint8 [B, H, W, 3] -> the encoder's output [B, S, d]."""
-        pixels = pixels.to(self.prompt.device, non_blocking=True)
-        # A CPU gains nothing from a batch of large images, and loses its caches to it.
-        at_once = max(1, 2**19 // pixels[0, ..., 0].numel()) if pixels.is_cpu else len(pixels)
-        parts = (normalize(part).to(self.florence.dtype) for part in pixels.split(at_once))
-        return torch.cat([self.encode(self.florence, part, self.prompt)[1] for part in parts])
+        images = normalize(pixels.to(self.prompt.device, non_blocking=True)).to(self.florence.dtype)
+        return self.encode(self.florence, images, self.prompt)[1]
 
     def allowed(self, state: Tensor, before_last: Tensor, rows: Tensor, position: int) -> Tensor:
         """Which tokens may come next [B, V]. A box's far corner may not lie before its near one, two tokens back.
@@ -231,6 +236,7 @@ class Detector:
         return (self.table[state] >= 0) & (torch.arange(len(self.ids), device=state.device) >= lowest[:, None])
 
     @torch.no_grad()
+    @sdpa_kernel(ATTENTION_KERNELS)
     def generate(self, memory: Tensor) -> list[tuple[list[int], list[float]]]:
         """The greedy output for each image: its token ids, and their log-probabilities among the allowed tokens."""
         decoder, device = self.florence.model.language_model.decoder, memory.device
@@ -253,8 +259,8 @@ class Detector:
             columns[rows, position], log_probs[rows, position] = column, log_prob
             state, token = self.table[state, column].long(), self.ids[column]
 
-            if device.type == "cpu" or position % 16 == 15:
-                live = (state != DONE).tolist()  # waits for the GPU, so it is not done at every token
+            if (position + 1) % self.check_every == 0:
+                live = (state != DONE).tolist()  # waits for the GPU
                 if not any(live):
                     break
                 if not all(live):  # fill each finished row with a live one from the end, and shorten the batch

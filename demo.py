@@ -6,6 +6,7 @@ python demo.py scenes/ --size 256 --crowd 4  # larger frames, with more objects 
 
 import hashlib
 import json
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +19,12 @@ from dataset import SPLITS
 from files import CACHE, appearing
 
 COLOURS = {
-    "bus": (245, 205, 40), "car": (225, 50, 45), "person": (50, 110, 245), "truck": (60, 215, 90), "van": (240, 240, 240),
-}  # fmt: skip
+    "bus": (245, 205, 40),
+    "car": (225, 50, 45),
+    "person": (50, 110, 245),
+    "truck": (60, 215, 90),
+    "van": (240, 240, 240),
+}
 # Width over height, from the ground and from above.
 SHAPES = {"bus": (1.7, 1.5), "car": (1.5, 1.3), "person": (0.55, 1.0), "truck": (1.3, 0.7), "van": (1.2, 0.8)}
 TRAFFIC = [*COLOURS, "car"]  # what a scene's objects are drawn from
@@ -88,7 +93,7 @@ def write_scenes(folder: Path, scenes: tuple[int, int, int] = SCENES, size: int 
     for split_number, (split, count) in enumerate(zip(SPLITS, scenes, strict=True)):
         for view_number, view in enumerate(("ground", "aerial")):
             (folder / split / view).mkdir(parents=True)
-            images, annotations = [], []
+            images, annotations = [], list[dict[str, object]]()
             for scene in range(count):
                 shared = np.random.default_rng([split_number, scene])
                 names = shared.permutation(TRAFFIC * crowd)[: shared.integers(3 * crowd, 5 * crowd + 1)].tolist()
@@ -121,24 +126,23 @@ def scenes() -> Path:
     return folder
 
 
-def command(folder: Positional[Path], scenes: tuple[int, int, int] = SCENES, size: int = SIZE, crowd: int = 1) -> None:
-    """Write the demo's scenes as a COCO data set.
+@dataclass
+class Options:
+    """Write the demo's scenes as a COCO data set."""
 
-    Args:
-        folder: A new folder.
-        scenes: How many pairs to draw for train, val and test.
-        size: The frames' side in pixels. Objects stay the same size.
-        crowd: How many times the usual number of objects.
-    """
-    if folder.exists() or min(*scenes, crowd) < 1 or size < SIZE:
-        raise Problem(f"{folder}: give a new folder, at least one scene a split, and a size of at least {SIZE}")
-    with appearing(folder) as scratch:
-        write_scenes(scratch, scenes, size, crowd)
+    folder: Positional[Path]  # a new folder
+    scenes: tuple[int, int, int] = SCENES  # how many pairs to draw for train, val and test
+    size: int = SIZE  # the frames' side in pixels; objects stay the same size
+    crowd: int = 1  # how many times the usual number of objects
 
 
 @one_line_errors()
 def main() -> None:
-    parse(command)
+    options = parse(Options)
+    if options.folder.exists() or min(*options.scenes, options.crowd) < 1 or options.size < SIZE:
+        raise Problem(f"{options.folder}: give a new folder, at least one scene a split, and a size of at least {SIZE}")
+    with appearing(options.folder) as scratch:
+        write_scenes(scratch, options.scenes, options.size, options.crowd)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import numpy as np
 import supervision as sv
 
 from cli import figure, some, table
-from dataset import Data, Frame, by_view, find_pairs, subset
+from dataset import Data, Frame, box_areas, by_view, find_pairs, subset
 from decode import BINS, from_bins
 from metrics import coco_map
 from model import to_bins
@@ -29,7 +29,7 @@ def ceiling(frames: Sequence[Frame], classes: Sequence[str]) -> float | None:
 def summarize_view(frames: Sequence[Frame], classes: Sequence[str], pairs: int) -> dict[str, Any]:
     counts = np.array([len(frame.boxes) for frame in frames])
     boxes = np.concatenate([frame.boxes for frame in frames])
-    sides = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(1))
+    sides = np.sqrt(box_areas(boxes))
     per_class = np.bincount(np.concatenate([frame.labels for frame in frames]), minlength=len(classes))
     return {
         "images": len(frames),

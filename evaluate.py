@@ -57,6 +57,11 @@ class Predictor:
         loader = Loader(detector.image_size, cache, pin=florence.device.type == "cuda")
         return cls(detector, loader, **trained | {key: value for key, value in options.items() if value is not None})
 
+    @classmethod
+    def for_run(cls, florence: Any, processor: Any, settings: Mapping[str, Any]) -> "Predictor":
+        options = {"workers": settings["workers"], "precision": settings["precision"]}
+        return cls.of(florence, processor, None, settings["cache"], batch_size=settings["eval_batch_size"], **options)
+
     def __call__(self, frames: Sequence[Frame]) -> list[sv.Detections]:
         parts = tiles.cut(frames, self.tiles)
         batches = [parts[start : start + self.batch_size] for start in range(0, len(parts), self.batch_size)]
@@ -115,7 +120,7 @@ def as_results(frames: Sequence[Frame], found: Sequence[sv.Detections], ids: Map
         for frame, each in zip(frames, found, strict=True)
         if len(each)
         for box, name, score in zip(
-            metrics.to_xywh(each.xyxy), each["class_name"], np.asarray(each.confidence), strict=True
+            metrics.to_xywh(each.xyxy), each.data["class_name"], np.asarray(each.confidence), strict=True
         )
         if name in ids
     ]
@@ -198,7 +203,7 @@ def score_checkpoint(name: str, options: Options, device: torch.device) -> dict[
 
     chosen = {key: getattr(options, key) for key in ("batch_size", "workers", "precision", "tiles", "nms")}
     predict = Predictor.of(florence.to(device), processor, trained, options.cache, **chosen)
-    return assess(predict, views[options.view or next(iter(views))], loaded, options.split, options.out)
+    return assess(predict, views[options.view or min(views)], loaded, options.split, options.out)
 
 
 @one_line_errors()

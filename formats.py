@@ -13,7 +13,7 @@ from supervision.dataset.formats.pascal_voc import detections_from_xml_obj
 from supervision.dataset.formats.yolo import yolo_annotations_to_detections
 
 from cli import Problem
-from dataset import Annotations, Frame
+from dataset import Annotations, Frame, box_areas
 from files import read_json
 
 MAX_BOXES = 10_000  # in one image
@@ -45,7 +45,7 @@ def corners(entries: Sequence[Mapping[str, Any]]) -> np.ndarray:
         if not isinstance(entry["bbox"], list) or len(entry["bbox"]) != 4:
             raise ValueError(f"the bbox {entry['bbox']!r} of image {entry['image_id']!r} is not four numbers")
     boxes = np.array([entry["bbox"] for entry in entries], dtype=float).reshape(-1, 4)
-    if len(bad := np.flatnonzero(~np.isfinite(boxes).all(1) | (boxes[:, 2:] < 0).any(1))):
+    if bad := np.flatnonzero(~np.isfinite(boxes).all(1) | (boxes[:, 2:] < 0).any(1)).tolist():
         entry = entries[bad[0]]
         raise ValueError(
             f"the bbox {entry['bbox']} of image {entry['image_id']!r} is not finite or has a negative side"
@@ -57,7 +57,9 @@ def corners(entries: Sequence[Mapping[str, Any]]) -> np.ndarray:
 def look_up(entries: Sequence[Mapping[str, Any]], key: str, known: Mapping[int | str, int]) -> np.ndarray:
     places = np.array([known.get(identifier(entry[key]), -1) for entry in entries], dtype=int)
     if (places < 0).any():
-        raise ValueError(f"a box has the {key} {entries[places.argmin()][key]!r}, which the annotations do not list")
+        raise ValueError(
+            f"a box has the {key} {entries[int(places.argmin())][key]!r}, which the annotations do not list"
+        )
     return places
 
 
@@ -70,7 +72,8 @@ def rows_of_each(owners: np.ndarray, count: int) -> list[np.ndarray]:
 
 
 def is_coco(content: Any) -> bool:
-    return isinstance(content, dict) and bool({"images", "annotations", "annotation"} & content.keys())
+    keys = ("images", "annotations", "annotation")
+    return isinstance(content, dict) and any(isinstance(content.get(key), list) for key in keys)
 
 
 def read_coco(path: Path, coco: Any) -> tuple[Annotations, dict[int | str, int]]:
@@ -105,14 +108,15 @@ def read_coco(path: Path, coco: Any) -> tuple[Annotations, dict[int | str, int]]
 
         boxes, labels = corners(entries), look_up(entries, "category_id", label_of)
         areas = np.array([entry.get("area") or 0 for entry in entries], dtype=float)
-        areas = np.where(areas > 0, areas, (boxes[:, 2:] - boxes[:, :2]).prod(1))
+        areas = np.where(areas > 0, areas, box_areas(boxes))
         crowd = np.array([int(entry.get("iscrowd") or 0) for entry in entries], dtype=bool)
         owners = look_up(entries, "image_id", {key: index for index, key in enumerate(ids)})
         frames = []
-        for key, rows in zip(ids, rows_of_each(owners, len(ids)), strict=True):
-            image = images[key]
+        for image_id, rows in zip(ids, rows_of_each(owners, len(ids)), strict=True):
+            image = images[image_id]
             size = float(image.get("width") or 0), float(image.get("height") or 0)
-            frame = Frame(key, str(image["file_name"] or ""), size, boxes[rows], labels[rows], areas[rows], crowd[rows])
+            name = str(image["file_name"] or "")
+            frame = Frame(image_id, name, size, boxes[rows], labels[rows], areas[rows], crowd[rows])
             if "scene" in image and "frameID" in image:
                 frame.moment = f"scene {identifier(image['scene'])} frame {identifier(image['frameID'])}"
             frames.append(frame)
@@ -147,7 +151,7 @@ def frame_of(found: sv.Detections, labels: Sequence[int], size: tuple[float, flo
     boxes = found.xyxy.astype(float)
     if not np.isfinite(boxes).all() or (boxes[:, 2:] < boxes[:, :2]).any():
         raise ValueError("a box is not finite or has a negative side")
-    areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
+    areas = box_areas(boxes)
     return Frame(0, "", size, boxes, np.array(labels, dtype=int), areas, np.zeros(len(boxes), dtype=bool))
 
 

@@ -29,6 +29,13 @@ def project(linear: Any, prepare: Callable[[Tensor], Tensor], x: Tensor) -> Tens
     return run(lambda x: linear(prepare(x)), x.numel() > 2**18, x)
 
 
+def in_pieces(work: Callable[[Tensor], Tensor], x: Tensor, elements: int) -> Tensor:
+    """work(x), for work that treats each row alone. A CPU takes about `elements` at a time: they stay in its cache,
+    and their memory is reused, where each large tensor would be fetched anew from the operating system."""
+    pieces = min(len(x), x.numel() // elements) if x.is_cpu else 1
+    return work(x) if pieces < 2 else torch.cat([work(piece) for piece in x.chunk(pieces)])
+
+
 # DaViT. Activations stay [B, H, W, C] throughout, which the linear layers and channels-last convolutions both read.
 
 
@@ -91,8 +98,11 @@ def davit_block(block: Any, x: Tensor) -> Tensor:
     else:
         x = x + block.drop_path1(channel_attention(block.channel_attn, block.norm1, x))
     x = x + convolve(block.conv2, x)
-    hidden = project(block.ffn.fc1, block.norm2, x)
-    return x + block.drop_path2(project(block.ffn.fc2, block.ffn.activation_fn, hidden))
+
+    def feed_forward(rows: Tensor) -> Tensor:
+        return project(block.ffn.fc2, block.ffn.activation_fn, project(block.ffn.fc1, block.norm2, rows))
+
+    return x + block.drop_path2(in_pieces(feed_forward, x.flatten(0, 2), 2**20).view(x.shape))
 
 
 def davit(tower: Any, images: Tensor, checkpointing: bool) -> Tensor:  # [B, 3, H, W] -> [B, C, H / 32, W / 32]
@@ -109,7 +119,22 @@ def davit(tower: Any, images: Tensor, checkpointing: bool) -> Tensor:  # [B, 3, 
 
 
 def dropout(x: Tensor, chance: float, training: bool) -> Tensor:
-    return F.dropout(x, chance, training)
+    if not (training and chance and x.is_cpu):
+        return F.dropout(x, chance, training)
+    # On a CPU torch draws one number for each element, on one thread. A 64-bit draw serves four.
+    bits = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
+    dropped = bits[: x.numel()].view(x.shape) < round(chance * 2**16) - 2**15
+    return torch.where(dropped, 0, x).div_(1 - chance)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, chance: float, causal: bool) -> Tensor:
+    if not (chance and q.is_cpu):
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=chance, is_causal=causal)
+    # A CPU has no fused kernel with dropout, and torch's fallback keeps three copies of the weights. This keeps one.
+    scores = q * q.shape[-1] ** -0.5 @ k.mT
+    if causal:
+        scores += torch.full(scores.shape[-2:], -torch.inf).triu(1)
+    return project(lambda weights: weights @ v, lambda weights: dropout(weights, chance, True), scores.softmax(-1))
 
 
 def attention(module: Any, x: Tensor, lengths: Sequence[int], memory: Tensor | None = None) -> Tensor:
@@ -122,8 +147,7 @@ def attention(module: Any, x: Tensor, lengths: Sequence[int], memory: Tensor | N
     outputs = []
     for (count, _), *qkv in zip(runs, *split, strict=True):
         q, k, v = (part.view(count, -1, module.num_heads, module.head_dim).transpose(1, 2) for part in qkv)
-        chance = module.dropout if module.training else 0.0
-        out = F.scaled_dot_product_attention(q, k, v, dropout_p=chance, is_causal=module.is_causal)
+        out = attend(q, k, v, module.dropout if module.training else 0.0, module.is_causal)
         outputs.append(out.transpose(1, 2).reshape(-1, x.shape[1]))
     return module.out_proj(torch.cat(outputs))
 
@@ -158,7 +182,8 @@ def encode(
     florence: Any, images: Tensor, prompt: Tensor, checkpointing: bool = False, davit: Callable[..., Tensor] = davit
 ) -> tuple[Tensor, Tensor]:
     """The image's tokens [B, N, d] and the encoder's output [B, S, d], as `decode.plain_encode` gives them."""
-    visual = florence.model.multi_modal_projector(davit(florence.model.vision_tower, images, checkpointing))
+    features = in_pieces(lambda some: davit(florence.model.vision_tower, some, checkpointing), images, 3 * 2**18)
+    visual = florence.model.multi_modal_projector(features)
     embeds = torch.cat([visual, florence.get_input_embeddings()(prompt).expand(len(images), -1, -1)], dim=1)
     lengths = [embeds.shape[1]] * len(embeds)
     memory = bart(florence.model.language_model.encoder, embeds.flatten(0, 1), lengths, None, checkpointing)

@@ -11,7 +11,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import formats
 from cli import Problem, some
@@ -143,65 +143,80 @@ def coco_files(tree: Tree) -> Iterator[tuple[str | None, Annotations]]:
         tree.notes.append(f"not COCO annotations, and so not read: {some(passed_over)}")
 
 
-def label_files(tree: Tree) -> Iterator[tuple[str | None, Annotations]]:
-    """YOLO and Pascal VOC: a label file for each image, beside it or in a twin folder."""
+def label_key(parts: Parts) -> Parts:
+    """What an image and its label file share, when they lie side by side or in twin folders."""
+    twins = ("images", "labels", "annotations", "jpegimages")
+    return *(fold(part) for part in parts[:-1] if part.lower() not in twins), fold(Path(parts[-1]).stem)
 
-    def key(parts: Parts) -> Parts:
-        twins = ("images", "labels", "annotations", "jpegimages")
-        return *(fold(part) for part in parts[:-1] if part.lower() not in twins), fold(Path(parts[-1]).stem)
 
-    lists = [parts for parts in tree.ending(".txt") if Path(parts[-1]).stem.lower() in WORDS["split"]]
-    class_lists = tree.ending("data.yaml", "dataset.yaml") or tree.ending(".yaml", ".yml", "classes.txt", ".names")
-    labels = {key(parts): parts for parts in tree.ending(".xml")}
-    if yolo := not labels:
-        others = re.compile(r"(readme|licen[cs]e|classes|notes)\b", re.IGNORECASE)
-        labels = {
-            key(parts): parts for parts in tree.ending(".txt") if parts not in lists and not others.match(parts[-1])
-        }
-    images: dict[Parts, Parts] = {}
+def is_split_list(parts: Parts) -> bool:
+    return Path(parts[-1]).stem.lower() in WORDS["split"]
+
+
+def listed_splits(tree: Tree) -> dict[tuple[str | None, str], set[str | None]]:
+    """From VOC's ImageSets/Main/train.txt or YOLO's train.txt: the splits that list each (view, image's stem)."""
+    listed = defaultdict(set)
+    for parts in filter(is_split_list, tree.ending(".txt")):
+        if not {"Layout", "Segmentation", "Action"} & set(parts):  # VOC's other tasks
+            with formats.reading(path := tree.path(parts)):
+                lines = path.read_text(encoding="utf-8-sig").splitlines()
+            for name in (fold(PureWindowsPath(line.strip()).name) for line in lines):
+                stem = Path(name).stem if name.endswith(IMAGE_SUFFIXES) else name
+                listed[named("view", parts), stem].add(named("split", parts))
+    return listed
+
+
+def labelled_images(
+    tree: Tree, files: Sequence[Parts], read: Callable[[Parts, dict[str, int | str]], Frame], backgrounds: bool
+) -> Iterator[tuple[str | None, Annotations]]:
+    """For formats with a label file an image. With `backgrounds`, an image without one is read as having no boxes."""
+    labels, images = {label_key(parts): parts for parts in files}, dict[Parts, Parts]()
     for parts in tree.ending(*IMAGE_SUFFIXES):
-        if images.setdefault(key(parts), parts) != parts and key(parts) in labels:
-            raise Problem(f"{tree.path(labels[key(parts)])}: two images have this name, so it could label either")
-    folders = {name[:-1] for name in labels.keys() & images.keys()}
+        if images.setdefault(key := label_key(parts), parts) != parts and key in labels:
+            raise Problem(f"{tree.path(labels[key])}: two images have this name, so it could label either")
+    folders = {key[:-1] for key in labels.keys() & images.keys()}
     if not folders:
         return
-    if yolo and not class_lists:
-        raise Problem(f"{tree.root}: YOLO labels need their class names, in a data.yaml or a classes.txt")
-    class_names = {parts: formats.read_yolo_names(tree.path(parts)) for parts in class_lists if yolo}
+    folders |= {key[:-1] for key, parts in labels.items() if named("split", parts[:-1]) and "ImageSets" not in parts}
+    keys = {key for key in [*labels, *(images if backgrounds else ())] if key[:-1] in folders}
+    if unlabelled := ["/".join(parts) for key, parts in images.items() if key not in keys]:
+        tree.notes.append(f"images with no labels, and so left out: {some(unlabelled)}")
 
-    listed: dict[tuple[str | None, str], str | None] = {}  # VOC's ImageSets/Main/train.txt, or YOLO's train.txt
-    for parts in lists:
-        if not {"Layout", "Segmentation", "Action"} & set(parts):
-            for line in tree.path(parts).read_text(encoding="utf-8-sig").splitlines():
-                name = fold(line.strip().replace("\\", "/").rsplit("/", 1)[-1])
-                stem = name.rsplit(".", 1)[0] if name.endswith(IMAGE_SUFFIXES) else name
-                if stem and listed.setdefault((named("view", parts), stem), named("split", parts)) != named(
-                    "split", parts
-                ):
-                    listed[named("view", parts), stem] = None
-
-    splits: dict[str | None, Annotations] = {}
-    # In YOLO an image with no label file is background. In VOC it was never labelled.
-    for name in sorted(name for name in labels.keys() | (images.keys() if yolo else set()) if name[:-1] in folders):
-        label, source = labels.get(name), images.get(name) or labels[name]
-        view = named("view", source[:-1])
-        split = named("split", source[:-1]) or listed.get((view, name[-1])) or listed.get((None, name[-1]))
-        found = splits.setdefault(split, Annotations(tree.path((label or source)[:-1]), [], {}))
-        if yolo:
-            nearest = max(class_names, key=lambda parts: len(os.path.commonprefix([parts, source])))
-            frame = formats.read_yolo(label and tree.path(label) or None, class_names[nearest], found.categories)
-        else:
-            frame = formats.read_voc(tree.path(labels[name]), found.categories)
-        frame.id, frame.name = len(found.frames) + 1, "/".join(source)
-        if name in images:
-            tree.attach(frame, source, ())
-        found.frames.append(frame)
+    listed, splits = listed_splits(tree), dict[str | None, Annotations]()
+    for key in sorted(keys):
+        label, image = labels.get(key) or images[key], images.get(key) or labels[key]
+        lists = listed.get((named("view", image[:-1]), key[-1])) or listed.get((None, key[-1]), set())
+        split = named("split", image[:-1]) or (next(iter(lists)) if len(lists) == 1 else None)
+        annotations = splits.setdefault(split, Annotations(tree.path(label[:-1]), [], {}))
+        annotations.frames.append(frame := read(label, annotations.categories))
+        frame.id, frame.name = len(annotations.frames), "/".join(image)
+        if key in images:
+            tree.attach(frame, image, ())
     if len(splits) > 1 and (unplaced := splits.pop(None, None)):
         tree.notes.append(f"in no split, or in two, and so left out: {some([f.name for f in unplaced.frames])}")
     yield from splits.items()
 
 
-READERS: list[Callable[[Tree], Iterator[tuple[str | None, Annotations]]]] = [coco_files, label_files]
+def voc_files(tree: Tree) -> Iterator[tuple[str | None, Annotations]]:
+    return labelled_images(tree, tree.ending(".xml"), lambda parts, ids: formats.read_voc(tree.path(parts), ids), False)
+
+
+def yolo_files(tree: Tree) -> Iterator[tuple[str | None, Annotations]]:
+    class_lists = tree.ending("data.yaml", "dataset.yaml") or tree.ending(".yaml", ".yml", "classes.txt", ".names")
+    names_in = cache(lambda parts: formats.read_yolo_names(tree.path(parts)))
+
+    def read(label: Parts, categories: dict[str, int | str]) -> Frame:
+        if not class_lists:
+            raise Problem(f"{tree.root}: YOLO labels need their class names, in a data.yaml or a classes.txt")
+        names = names_in(max(class_lists, key=lambda parts: len(os.path.commonprefix([parts, label]))))
+        return formats.read_yolo(tree.path(label) if label[-1].lower().endswith(".txt") else None, names, categories)
+
+    others = re.compile(r"(readme|licen[cs]e|classes|notes)\b", re.IGNORECASE)
+    labels = [parts for parts in tree.ending(".txt") if not is_split_list(parts) and not others.match(parts[-1])]
+    return labelled_images(tree, labels, read, backgrounds=True)
+
+
+READERS = [coco_files, voc_files, yolo_files]
 
 
 def read_folder(root: Path) -> tuple[list[tuple[str, Annotations]], list[str]]:

@@ -85,7 +85,7 @@ def coco_map(
 
 def score(frames: Sequence[Frame], detections: Sequence[sv.Detections], classes: Sequence[str]) -> dict[str, Any]:
     """Both kinds of mAP. `truth` tells sets of ground truth apart, so that report.py joins only figures on one."""
-    truth = zlib.crc32(ascii([(frame.id, frame.name) for frame in frames]).encode())
+    truth = zlib.crc32(ascii([(frame.id, frame.signature) for frame in frames]).encode())
     figures = {kind: coco_map(frames, detections, classes, kind) for kind in KINDS}
     return figures | {"images": len(frames), "truth": f"{truth:08x}"}
 

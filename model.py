@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 import layers
+from dataset import box_areas
 from decode import BINS, Vocabulary, normalize
 
 
@@ -31,7 +32,7 @@ def to_tokens(
     bins = (to_bins(boxes, size) + vocabulary.first_bin).tolist()
     runs: dict[int, list[int]] = {}
     room, left_out = max_length - 2, len(boxes)
-    for box in np.argsort(-(boxes[:, 2:] - boxes[:, :2]).prod(1), kind="stable").tolist():
+    for box in np.argsort(-box_areas(boxes), kind="stable").tolist():
         label = int(labels[box])
         tokens = bins[box] if label in runs else vocabulary.names[label] + bins[box]
         if len(tokens) > room:

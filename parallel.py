@@ -7,8 +7,10 @@ from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.nn.attention import sdpa_kernel
 
 from cli import Problem
+from decode import ATTENTION_KERNELS
 
 T = TypeVar("T")
 Precision = Literal["auto", "fp16", "bf16", "fp32"]
@@ -31,7 +33,8 @@ def processes(name: str) -> Iterator[torch.device]:
         torch.cuda.set_device(device)
     if WORLD > 1:
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-    yield device
+    with sdpa_kernel(ATTENTION_KERNELS):
+        yield device
     if WORLD > 1:
         dist.destroy_process_group()
 

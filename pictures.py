@@ -68,10 +68,10 @@ def contact_sheet(frames: Sequence[Frame], classes: Sequence[str]) -> Image.Imag
 def detections_sheet(
     rows: Sequence[Sequence[Frame]], found: Sequence[Sequence[sv.Detections]], classes: Sequence[str], label: str
 ) -> Image.Image:
-    return grid([
-        [panel(f, each, classes, f"{label} {f.view}: {f.path.name[-24:]}".strip()) for f, each in zip(*row, strict=True)]
-        for row in zip(rows, found, strict=True)
-    ])  # fmt: skip
+    def draw(frame: Frame, boxes: sv.Detections) -> Image.Image:
+        return panel(frame, boxes, classes, f"{label} {frame.view}: {frame.path.name[-24:]}".strip())
+
+    return grid([list(map(draw, *row)) for row in zip(rows, found, strict=True)])
 
 
 def save(picture: Image.Image, path: Path) -> None:

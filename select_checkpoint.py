@@ -3,9 +3,10 @@
 python select_checkpoint.py runs/both-42 runs/both-123 runs/both-789
 """
 
-import json as jsonlib
+import json
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ import checkpoints
 import metrics
 import pictures
 from cli import LEADER, Problem, figure, one_line_errors, parse, say, some, table
-from dataset import Data, by_view
+from dataset import Data, Frame, by_view
 from evaluate import Predictor, assess, cut_off_notes, load_run_data
 from files import read_json
 from parallel import gather, processes
@@ -42,17 +43,14 @@ def protocol(
 def select(run: Run, data: Data, device: torch.device) -> dict[str, Any]:
     """Carry out the protocol on a trained run. Scores are kept as they come, so a kill loses at most one."""
     config = run.config()
-    settings = config["settings"]
-    frames = {split: by_view(data.splits[split]) for split in ("val", "test") if split in data.splits}
+    frames: dict[str, dict[str, list[Frame]]] = {
+        split: by_view(data.splits[split]) for split in ("val", "test") if split in data.splits
+    }
 
     @lru_cache(maxsize=1)
     def predictor(epoch: int) -> Predictor:
         florence, processor = checkpoints.load(str(run.checkpoint(epoch)))
-        options = {
-            "batch_size": settings["eval_batch_size"],
-            **{key: settings[key] for key in ("workers", "precision")},
-        }
-        return Predictor.of(florence.to(device), processor, data.classes, settings["cache"], **options)
+        return Predictor.for_run(florence.to(device), processor, config["settings"])
 
     def score(epoch: int, split: str, view: str) -> dict[str, Any]:
         file = run.checkpoint(epoch) / "scores" / f"{split}-{view}.json"
@@ -108,7 +106,7 @@ def group_by_experiment(runs: Sequence[Run]) -> list[list[Run]]:
     groups: dict[str, dict[int, Run]] = {}
     for run in runs:
         config = run.config()
-        experiment = jsonlib.dumps([binding(config["settings"]) | {"seed": None}, config["data"]], sort_keys=True)
+        experiment = json.dumps([binding(config["settings"]) | {"seed": None}, config["data"]], sort_keys=True)
         if (twin := groups.setdefault(experiment, {}).setdefault(config["settings"]["seed"], run)) is not run:
             raise Problem(f"{twin.folder} and {run.folder} have the same settings and seed, so only one can count")
     return [[seeds[seed] for seed in sorted(seeds)] for seeds in groups.values()]
@@ -153,18 +151,22 @@ def summary_text(summary: dict[str, Any]) -> str:
     return f"{summary['label']} {summary['method']}, n = {len(summary['seeds'])}: {chosen}\n{table(rows)}".strip()
 
 
-def command(runs: Positional[list[Path]], json: bool = False, device: str = "auto") -> None:
-    """Select and test each run that still needs it, and print the mean ± sample deviation over seeds.
+@dataclass
+class Options:
+    """Select and test each run that still needs it, and print the mean ± sample deviation over seeds."""
 
-    Args:
-        runs: Folders that train.py wrote.
-        json: Print one JSON object.
-        device: Where to evaluate.
-    """
-    if not runs:
+    runs: Positional[list[Path]]  # folders that train.py wrote
+    json: bool = False  # print one JSON object
+    device: str = "auto"
+
+
+@one_line_errors()
+def main() -> None:
+    options = parse(Options)
+    if not (runs := options.runs):
         raise Problem("give at least one run's folder")
     groups = group_by_experiment([Run(folder) for folder in {folder.resolve(): folder for folder in runs}.values()])
-    with processes(device) as where:
+    with processes(options.device) as where:
         for run in (run for group in groups for run in group):
             if not run.result():
                 if not all(run.checkpoint(epoch).is_dir() for epoch in run.config()["kept_epochs"]):
@@ -175,12 +177,7 @@ def command(runs: Positional[list[Path]], json: bool = False, device: str = "aut
                 say(f"note: {run.folder} was trained before {some(files)} changed")
     if LEADER:
         summaries = [summarize(group) for group in groups]
-        print(jsonlib.dumps({"experiments": summaries}) if json else "\n\n".join(map(summary_text, summaries)))
-
-
-@one_line_errors()
-def main() -> None:
-    parse(command)
+        print(json.dumps({"experiments": summaries}) if options.json else "\n\n".join(map(summary_text, summaries)))
 
 
 if __name__ == "__main__":

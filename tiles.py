@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import supervision as sv
 
-from dataset import WHOLE, Frame
+from dataset import WHOLE, Frame, box_areas
 from metrics import nms
 
 OVERLAP = 0.25  # of a tile's side; an object smaller than this is whole in some tile
@@ -31,7 +31,8 @@ def cut(frames: Sequence[Frame], n: int) -> list[Frame]:
             x1, y1, x2, y2 = np.multiply(window, frame.size * 2).tolist()
             boxes = frame.boxes.clip([x1, y1] * 2, [x2, y2] * 2) - [x1, y1] * 2
             tile = replace(frame, size=(x2 - x1, y2 - y1), boxes=boxes, crop=window, moment=f"{frame.moment} #{number}")
-            tile.keep(sv.Detections(boxes).box_area >= VISIBLE * sv.Detections(frame.boxes).box_area)
+            tile.areas = box_areas(boxes)
+            tile.keep(tile.areas >= VISIBLE * box_areas(frame.boxes))
             parts.append(tile)
     return parts
 
@@ -40,7 +41,7 @@ def clear_of_cuts(boxes: np.ndarray, tile: np.ndarray, size: tuple[float, float]
     """Which boxes lie in the tile, `margin` of its side away from each of its edges that is not the frame's own."""
     inset = np.tile(tile[2:] - tile[:2], 2) * margin * [1, 1, -1, -1]
     limits = np.where(np.isclose(tile, [0, 0, *size]), [-np.inf, -np.inf, np.inf, np.inf], tile + inset)
-    return (boxes[:, :2] >= limits[:2]).all(1) & (boxes[:, 2:] <= limits[2:]).all(1)
+    return np.asarray(np.hstack([boxes[:, :2] >= limits[:2], boxes[:, 2:] <= limits[2:]]).all(1))
 
 
 def merge(parts: Sequence[sv.Detections], size: tuple[float, float], n: int, threshold: float) -> sv.Detections:

@@ -30,7 +30,8 @@ def make_processor(tokenizer: Any) -> Any:
         image_std=[0.229, 0.224, 0.225],
         image_seq_length=577,
     )
-    return Florence2Processor(images, tokenizer)
+    parsers = ["description_with_bboxes", "bboxes", "phrase_grounding", "pure_text"]  # for post_process_generation
+    return Florence2Processor(images, tokenizer, post_processor_config={name: {} for name in parsers})
 
 
 def make_tokenizer(classes: Sequence[str]) -> Any:

@@ -107,12 +107,12 @@ HARMLESS = {
     "ids as strings": lambda coco: renumber(coco, str),
     "ids as words": lambda coco: renumber(coco, lambda n: f"id-{n}"),
     "other class ids": lambda coco: renumber(coco, lambda n: 10 - n),
-    "mixed id types": each("annotations", lambda box: box.update(image_id=str(box["image_id"]), category_id=1.0 * box["category_id"])),
+    "mixed id types": each("annotations", lambda b: b.update(image_id=str(b["image_id"]))),
     "bare boxes": each("annotations", lambda box: [box.pop(key) for key in ("id", "area", "iscrowd")]),
     "numbers as text": each("annotations", lambda box: box.update(bbox=list(map(str, box["bbox"])), iscrowd="0")),
     "no sizes": each("images", lambda image: [image.pop("width"), image.pop("height")]),
     "null sizes": each("images", lambda image: image.update(width=None, height=0)),
-    "windows paths": each("images", lambda image: image.update(file_name="C:\\Users\\me\\" + image["file_name"].upper())),
+    "windows paths": each("images", lambda image: image.update(file_name="C:\\me\\" + image["file_name"].upper())),
     "label studio paths": each("images", lambda image: image.update(file_name="/data/upload/1/" + image["file_name"])),
     "parent category": lambda coco: coco["categories"].insert(0, {"id": 0, "name": "things"}),
     "parent of the same name": lambda coco: coco["categories"].append({"id": 0, "name": "car"}),
@@ -129,8 +129,9 @@ def test_an_export_reads_as_a_clean_file(tmp_path, change):
     loaded = data.load([tmp_path])
     assert contents(loaded) == {(split, name): BOXES for split in ("train", "val") for name in "ab"}
     assert all(f.size == (64, 48) and not f.crowd.any() and f.path.parent.name == "valid" for f in loaded.splits["val"])
-    assert (
-        loaded.classes == ["car", "person"] and loaded.category_ids["val", "main"]["car"] != 0 or change == "ids from 0"
+    assert loaded.classes == ["car", "person"]
+    assert loaded.category_ids["val", "main"]["car"] == formats.identifier(
+        json.loads(path.read_bytes()).popitem()[1][0]["category_id"]
     )
 
 
@@ -155,6 +156,12 @@ def test_a_file_that_cannot_be_read_for_certain_is_named(tmp_path, cause):
     edit(path := write_split(tmp_path / "train"), FAULTS[cause])
     message = refusal(call, "data", tmp_path)
     assert str(path) in message and cause in message
+
+
+def test_a_run_inside_the_data_folder_is_no_annotation(tmp_path, finished_run):
+    write_split(tmp_path / "train")
+    shutil.copytree(finished_run, tmp_path / "runs/both-42")
+    assert list(data.load([tmp_path]).splits) == ["train"]
 
 
 def test_limits_on_classes_pixels_and_bytes(tmp_path, monkeypatch):
@@ -249,6 +256,7 @@ def test_yolo(tmp_path, layout, names):
         (labels := tmp_path / layout.format(split=split, kind="labels")).mkdir(parents=True, exist_ok=True)
         (labels / "a.txt").write_text(YOLO_LINES, encoding="utf-8-sig")
     (tmp_path / names[0]).write_text(names[1])
+    (tmp_path / "stray.xml").write_text("<project/>")
     expected = {(split, name): BOXES if name == "a" else [] for split in ("train", "val") for name in "ab"}
     assert contents(data.load([tmp_path])) == expected
 

@@ -55,9 +55,11 @@ def plain_generate(florence, processor, pixels, **options):
     return rows, torch.stack(out.scores, 1).log_softmax(-1).amax(-1)
 
 
-def test_the_same_tokens_and_scores_as_generate_under_the_same_constraint(trained):
+@pytest.mark.parametrize("check_every", [1, 16])  # as on a CPU, and as on a GPU
+def test_the_same_tokens_and_scores_as_generate_under_the_same_constraint(trained, check_every):
     florence, processor, pixels = trained
     detector = Detector(florence, processor, encode=layers.encode)
+    detector.check_every = check_every
     ours = detector.generate(detector.read(pixels))
     rule = lambda _, ids: next_tokens(detector.vocabulary, ids[1:].tolist())  # noqa: E731
     tokens, log_probs = plain_generate(florence, processor, pixels, prefix_allowed_tokens_fn=rule)
@@ -81,6 +83,14 @@ def test_generate_with_the_saved_settings_equals_ours_without_its_constraint(tra
     assert [out for out, _ in detector.generate(detector.read(pixels))] == plain_generate(florence, processor, pixels)[
         0
     ]
+
+
+def test_plain_transformers_parses_a_checkpoints_output(trained):
+    florence, processor, pixels = trained
+    (tokens,), _ = plain_generate(florence, processor, pixels[1:2])
+    plain = processor.post_process_generation(processor.decode(tokens), task="<OD>", image_size=(32, 32))["<OD>"]
+    ours = Detector(florence, processor).detect(pixels[1:2], [(32, 32)])[0]
+    assert plain["labels"] == ours["class_name"].tolist() and plain["bboxes"] == ours.xyxy.astype(int).tolist()
 
 
 def test_batched_equals_one_at_a_time(trained):

@@ -15,7 +15,8 @@ from config import Config
 from cpa import CPA
 from decode import Vocabulary, normalize
 from model import Batch, CrossVL, to_tokens
-from train import learning_rate, make_optimizer, train_step
+from schedule import Schedule
+from train import make_optimizer, train_step
 
 
 def make_net(cpa=True, dropout=0.0, lora=False, **options):
@@ -48,7 +49,9 @@ def run_step(net, batches, config, scaler=None, optimizer=None):
     "options", [{}, {"checkpointing": True}, {"lora": True}, {"lora": True, "checkpointing": True}]
 )
 @pytest.mark.parametrize("size", [64, 192])
-def test_loss_and_gradients_equal_plain_transformers(options, size):
+def test_loss_and_gradients_equal_plain_transformers(options, size, monkeypatch):
+    if size > 64:  # in pieces, as a real model's tensors are
+        monkeypatch.setattr(layers, "in_pieces", lambda work, x, _, real=layers.in_pieces: real(work, x, 2**14))
     net, processor = make_net(cpa=False, **options)
     pixels, targets = random_examples(processor, [3, 0, 0, 140], size=size)
     expected = plain_loss(net, pixels, targets)
@@ -153,7 +156,7 @@ def test_fp16_clips_unscaled_gradients_and_skips_a_step_with_an_infinity():
 
 
 def test_warm_up_then_cosine():
-    rates = [learning_rate(step, 110, 10, Config(lr=1)) for step in (0, 9, 10, 60, 109)]
+    rates = [Schedule(Config(lr=1, warmup_steps=10), 11 * 16).lr(step) for step in (0, 9, 10, 60, 109)]
     assert rates == pytest.approx([0.1, 1, 1, 0.5, 0], abs=1e-3)
 
 
@@ -183,3 +186,24 @@ def test_a_crowded_image_keeps_its_largest_boxes_whole(vocabulary):
     found = vocabulary.parse(tokens, [0] * len(tokens), (1000, 1000))
     assert 1020 < len(tokens) <= 1024 and not found.metadata["cut_off"]
     assert sorted(found.xyxy[:, 2] - 0.5) == sorted(sides)[left_out:]
+
+
+def test_our_dropout_drops_its_share_and_keeps_the_mean():
+    torch.manual_seed(0)
+    x = torch.ones(999, 1001, requires_grad=True)
+    out = layers.dropout(x, 0.1, True)
+    assert out.unique().tolist() == pytest.approx([0, 1 / 0.9])
+    for lane in range(4):  # each quarter of a 64-bit draw
+        assert (out.flatten()[lane::4] == 0).float().mean().item() == pytest.approx(0.1, abs=0.003)
+    out.sum().backward()
+    torch.testing.assert_close(x.grad, out)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_with_dropout_is_sdpa_and_replays_its_mask(causal):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 1, 2, 400, 8).requires_grad_()
+    expected = F.scaled_dot_product_attention(q, k, v, is_causal=causal)
+    torch.testing.assert_close(layers.attend(q, k, v, 1e-9, causal), expected)
+    out = layers.attend(q, k, v, 0.5, causal)  # linear in v, so its gradient gives it back if the mask is the same
+    torch.testing.assert_close((torch.autograd.grad(out.sum(), v)[0] * v).sum(), out.sum(), atol=1e-3, rtol=1e-3)

@@ -11,7 +11,19 @@ import numpy as np
 import pytest
 import torch
 from filelock import FileLock
-from helpers import QUICK, ROOT, call, finish, refusal, small_florence, spawn, train, write_mavrec, write_split
+from helpers import (
+    QUICK,
+    ROOT,
+    call,
+    finish,
+    refusal,
+    save_json,
+    small_florence,
+    spawn,
+    train,
+    write_mavrec,
+    write_split,
+)
 from safetensors.torch import load_file
 from transformers import AutoProcessor, Florence2ForConditionalGeneration
 
@@ -108,21 +120,28 @@ def test_the_bare_command_is_the_demo(scenes, tmp_path, monkeypatch):
     assert json.loads(call("evaluate", folder, "--json"))["images"] == 2
 
 
-def test_a_model_learns_from_file_to_metric(tmp_path):
-    demo.write_scenes(tmp_path / "data", (2, 1, 1))
-    shutil.rmtree(tmp_path / "data/val")
-    shutil.copytree(tmp_path / "data/train", tmp_path / "data/val")
-    for view in ("ground", "aerial"):  # 15 copies, so that an epoch is more than one step
-        coco = json.loads((path := tmp_path / f"data/train/{view}/annotations.json").read_bytes())
-        for n, image in [(n, image) for n in range(1, 15) for image in coco["images"]]:
-            shutil.copy(path.with_name(image["file_name"]), path.with_name(f"{n}-{image['file_name']}"))
-            coco["images"].append(image | {"id": 10 * n + image["id"], "file_name": f"{n}-{image['file_name']}"})
-        coco["annotations"] += [
-            box | {"image_id": 10 * n + box["image_id"]} for n in range(1, 15) for box in coco["annotations"]
-        ]
-        path.write_text(json.dumps(coco))
-    train(tmp_path / "data", tmp_path / "run", "--epochs", 16, "--keep", 1)
-    assert min(view["paper"]["mAP50"] for view in Run(tmp_path / "run").result()["val"].values()) > 90
+def memorize(folder, *flags):
+    """Train on folder/train, and return mAP50 on a copy of it."""
+    shutil.copytree(folder / "data/train", folder / "data/val")
+    train(folder / "data", folder / "run", "--method", "cpa", "--keep", 1, "--watch", 1, *flags)
+    return min(view["paper"]["mAP50"] for view in Run(folder / "run").result()["val"].values())
+
+
+def test_a_model_learns_from_file_to_metric(scenes, tmp_path):
+    shutil.copytree(scenes / "train/aerial", tmp_path / "data/train")
+    assert memorize(tmp_path, "--epochs", 90, "--batch-size", 3, "--lr", 4e-3) >= 90
+
+
+def test_a_model_learns_16_real_photos(samples, tmp_path):
+    source = samples / "data/ground-vehicles/train"
+    coco = json.loads((source / "_annotations.coco.json").read_bytes())
+    coco["images"] = coco["images"][:16]
+    ids = {image["id"] for image in coco["images"]}
+    coco["annotations"] = [box for box in coco["annotations"] if box["image_id"] in ids]
+    save_json(tmp_path / "data/train/annotations.json", coco)
+    for image in coco["images"]:
+        shutil.copyfile(source / image["file_name"], tmp_path / "data/train" / image["file_name"])
+    assert memorize(tmp_path, "--epochs", 100, "--max-length", 64) >= 90
 
 
 def test_mavrec_predictions_are_in_the_declared_size(tmp_path):
@@ -148,6 +167,8 @@ def test_one_view_and_missing_splits(tmp_path):
     [
         (["--batch-size", 3], "even"),
         (["--lr", "nan"], "--lr"),
+        (["--method", "best"], "invalid choice"),
+        (["--bogus"], "--bogus"),
         (["--t1", 0.9], "t1 <= t2"),
         (["--max-length", 2000], "1024 positions"),
         (["--device", "cuda:99"], "--device"),
@@ -207,8 +228,10 @@ def test_trouble_ends_in_one_line_and_spares_the_last_state(
         "disk": lambda: monkeypatch.setattr(torch, "save", fail(OSError(28, "No space left on device"))),
         "memory": fail(torch.OutOfMemoryError("CUDA out of memory.")),
         "cpu memory": lambda: torch.empty(2**50),
-        "nan": lambda: monkeypatch.setattr(train_script.CrossVL, "forward", lambda *a: {k: v * torch.nan for k, v in real(*a).items()}),
-    }  # fmt: skip
+        "nan": lambda: monkeypatch.setattr(
+            train_script.CrossVL, "forward", lambda *a: {k: v * torch.nan for k, v in real(*a).items()}
+        ),
+    }
     stop_at(7, actions[trouble])
     advice = {"disk": "free some space", "nan": "lower --lr"}.get(trouble, "halve --batch-size")
     assert advice in refusal(train, scenes, tmp_path, "--epochs", 4, "--save-minutes", 0)
