@@ -1,0 +1,40 @@
+"""That the benchmark runs and gives both sides the same work. No test judges a time."""
+
+import json
+
+import numpy as np
+import torch
+from helpers import finish, spawn
+
+import baseline
+import checkpoints
+import layers
+import workload
+
+
+def test_the_mix_is_mavrecs():
+    aerial, ground = np.split(np.array(workload.box_counts(2000)), 2)
+    assert (round(aerial.mean()), aerial.max(), round(ground.mean()), ground.max()) == (79, 250, 28, 88)
+
+
+def test_both_sides_read_the_same_and_write_the_same_lengths():
+    florence, processor = workload.make_model("tiny")
+    checkpoints.configure(florence.eval(), processor, 64, 1024)
+    detector = workload.Scripted(florence, processor, workload.CLASSES, layers.encode)
+    targets = workload.make_targets([9, 0, 4], detector.vocabulary)
+    images = [workload.make_image((64, 64), seed) for seed in range(3)]
+    memory = baseline.read(florence, processor, images)
+    torch.testing.assert_close(detector.read(torch.from_numpy(np.stack(images))), memory, atol=1e-4, rtol=1e-4)
+
+    detector.follow(targets)
+    lengths = list(map(len, targets))
+    assert [len(tokens) for tokens, _ in detector.generate(memory)] == lengths
+    assert [row[1:].tolist().index(2) + 1 for row in baseline.generate(florence, memory, lengths)] == lengths
+    assert baseline.generate(florence, memory[:1], lengths[:1], beams=3).shape == (1, lengths[0] + 1)
+
+
+def test_the_json_has_every_ratio():
+    cases = ["train_384", "train_768", "detect", "frame_cache"]
+    result = json.loads(finish(spawn("bench.py", "--json", "--shape", "tiny", "--device", "cpu", "--only", *cases)))
+    assert result["ratios"].keys() == {*cases, "train_memory", "token_loop"} and result["device"].startswith("cpu")
+    assert all(ratio > 0 for ratio in result["ratios"].values())
