@@ -1,0 +1,120 @@
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+import supervision as sv
+from helpers import QUICK, call, frame_with, refusal, write_paper_runs
+
+import plots
+import routing
+import study
+from config import read_config, run_name
+from tables import Table
+
+
+def rows_of(path):
+    return {
+        row[0]: dict(zip(rows[0], row, strict=True))
+        for rows in [list(csv.reader(path.read_text("utf-8").splitlines()))]
+        for row in rows[1:]
+    }
+
+
+def test_the_papers_table_4_gives_the_papers_means(tmp_path):
+    write_paper_runs(tmp_path)
+    call("report", tmp_path)
+    main = rows_of(tmp_path / "report/main.csv")
+    assert {
+        name: (round(float(row["test mAP"]), 3), round(float(row["test mAP std"]), 2)) for name, row in main.items()
+    } == {
+        "baseline": (58.663, 2.10),
+        "cpa": (60.660, 1.34),
+        "curriculum": (56.530, 6.09),
+        "both": (61.037, 1.84),
+    }
+    assert main["both"]["the paper's test mAP"] == "61.03"
+    both = rows_of(tmp_path / "report/significance.csv")["both"]
+    assert round(float(both["p"]), 2) == 0.22 and float(both["95% low"]) < 0 < float(both["95% high"])
+    assert r"61.04 $\pm$ 1.84" in (tmp_path / "report/main.tex").read_text()
+    assert "YOLOv7" in (tmp_path / "report.md").read_text("utf-8")
+
+
+def test_other_settings_other_data_and_unfinished_runs_stay_apart(tmp_path):
+    runs = write_paper_runs(tmp_path)
+    for run, key, change in ((runs[0], "settings", {"lr": 0.5}), (runs[3], "data", {"train aerial": "other"})):
+        config = json.loads((run / "config.json").read_bytes())
+        config[key] |= change
+        (run / "config.json").write_text(json.dumps(config))
+    (runs[-1] / "result.json").unlink()
+    call("report", tmp_path)
+    seeds = {name: row["seeds"] for name, row in rows_of(tmp_path / "report/1-main.csv").items()}
+    assert seeds == {"baseline": "2", "cpa": "2", "curriculum": "3", "both": "2"}
+    assert list(rows_of(tmp_path / "report/1-ablations.csv")) == ["baseline, lr=0.5"]
+    assert list(rows_of(tmp_path / "report/2-main.csv")) == ["cpa"]
+    assert "both-789: not finished" in (tmp_path / "report.md").read_text("utf-8")
+
+
+def test_a_study_runs_reports_and_takes_another_detector(scenes, tmp_path):
+    flags = [*QUICK, "--data", scenes, "--epochs", 2, "--keep", 1, "--seeds", 7, "--out", tmp_path]
+    call("study", *flags, "--experiments", "both", "zero-shot")
+    report = (tmp_path / "report.md").read_text("utf-8")
+    assert "zero-shot" in report and "demo" in report and "the paper's" not in report and "Left out" not in report
+    assert {path.stem for path in tmp_path.glob("report/*.png")} == {
+        "training",
+        "routing-over-training",
+        "routing-1",
+        "detections",
+    }
+
+    for name, view in (("oracle-test", "aerial"), ("stray", "ground")):
+        truth = scenes / f"test/{view}/annotations.json"
+        call("evaluate", "--predictions", truth, "--annotations", truth, "--out", tmp_path / f"{name}.json")
+    call("report", tmp_path)
+    scored = rows_of(tmp_path / "report/scored.csv")
+    assert float(scored["oracle"]["test mAP"]) == pytest.approx(100) and "stray" not in scored
+    assert "stray.json" in (tmp_path / "report.md").read_text("utf-8")
+
+
+def test_a_study_names_a_run_that_fails(tmp_path):
+    assert "1 runs failed" in refusal(
+        call, "study", "--data", tmp_path / "none", "--experiments", "cpa", "--seeds", 1, "--out", tmp_path
+    )
+
+
+def test_each_experiment_has_its_own_folder_and_gpus_are_shared_out(monkeypatch):
+    assert len({run_name(read_config(flags.split())) for flags in study.EXPERIMENTS.values()}) == len(study.EXPERIMENTS)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in study.slots(None)] == ["4", "6"]
+
+
+def test_tables_survive_moved_data(finished_run, tmp_path):
+    config = json.loads((shutil.copytree(finished_run, tmp_path / "run") / "config.json").read_bytes())
+    config["settings"]["data"] = [str(tmp_path / "gone")]
+    (tmp_path / "run/config.json").write_text(json.dumps(config))
+    call("report", tmp_path)
+    assert "some figures" in (tmp_path / "report.md").read_text("utf-8") and rows_of(tmp_path / "report/main.csv")
+
+
+def test_names_stay_text():
+    table = Table(["", "AP"], [["=a|b_c <i>$&", 1.0]])
+    assert r"| =a\|b_c \<i\>\$\& | 1.00 |" in table.markdown()
+    assert r"=a\textbar{}b\_c \textless{}i\textgreater{}\$\& & 1.00" in table.latex()
+    assert "'=a|b_c" in table.csv()
+
+
+def test_a_true_box_makes_only_one_guess_of_its_class_correct():
+    found = sv.Detections(np.array([[0, 0, 10, 10.0]] * 3 + [[5, 5, 15, 15]]), class_id=np.array([1, 0, 0, 0]))
+    assert plots.correct(found, frame_with([0, 0, 10, 10], [0])).tolist() == [False, True, False, False]
+
+
+def test_correlation_is_by_view_and_absent_for_a_constant():
+    result = {
+        "view": ["a"] * 3 + ["b"] * 3,
+        "objects": [1, 2, 3] * 2,
+        "t": {"w": [[w, 1] for w in (0, 0.1, 0.2, 1, 0.9, 0.8)]},
+    }
+    assert [routing.correlation(result, "t", "w", 0, view) for view in ("a", "b", None)] == pytest.approx([1, -1, 0])
+    assert routing.correlation(result, "t", "w", 1, None) is None
