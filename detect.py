@@ -1,0 +1,197 @@
+"""Run a checkpoint on an image, a folder or a video, and write annotated copies and the boxes.
+
+python detect.py runs/both-42 street.jpg
+python detect.py runs/both-42 flight.mp4 --out flight --threshold 0.05 --tiles 2
+python detect.py florence-community/Florence-2-base photos/    # not fine-tuned, so it gives its own names
+"""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import supervision as sv
+import torch
+from PIL import Image, ImageOps
+from tyro.conf import Positional
+
+import checkpoints
+import pictures
+import tiles
+from cli import Problem, one_line_errors, parse, progress, say
+from decode import to_pixels, to_rgb
+from evaluate import Predictor, check_merging, find_checkpoint
+from files import appearing
+from frames import crop, open_image, prefetch
+from layout import IMAGE_SUFFIXES, walk
+from parallel import Precision, processes
+
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts")
+
+
+@dataclass
+class Options:
+    """Detect objects in an image, a folder or a video."""
+
+    checkpoint: Positional[str]  # an epoch's folder, a run's folder or a hub name
+    source: Positional[Path]  # an image, a video, or a folder of either
+    out: Path | None = None  # a new or empty folder; by default detections/NAME
+    threshold: float = 0.0  # leave out boxes that score less; scores are low, so look at some first
+    tiles: int | None = None  # also look at n x n tiles; by default as the checkpoint was trained
+    nms: float | None = None  # the IoU threshold; by default the run's
+    batch_size: int = 16
+    workers: int = 4
+    device: str = "auto"
+    precision: Precision = "auto"
+
+
+def detect_all(
+    predict: Predictor, images: Iterable[tuple[Any, Image.Image]], threshold: float
+) -> Iterator[tuple[Any, Image.Image, Any]]:
+    """(key, image) -> (key, image, detections), in order, holding one batch at a time."""
+    windows, images = tiles.windows(predict.tiles), iter(images)
+    while batch := list(islice(images, max(1, predict.batch_size // len(windows)))):
+        parts = [(image, window) for _, image in batch for window in windows]
+        pixels = prefetch(lambda part: to_pixels(crop(*part), predict.loader.size), parts, predict.workers)
+        sizes = [((x2 - x1) * image.width, (y2 - y1) * image.height) for image, (x1, y1, x2, y2) in parts]
+        found = predict.detect(torch.from_numpy(np.stack(list(pixels))), sizes)
+        for (key, image), each in zip(batch, predict.merge(found, [image.size for _, image in batch]), strict=True):
+            yield key, image, each[np.asarray(each.confidence) >= threshold]
+
+
+def draw(image: Image.Image, found: sv.Detections) -> Image.Image:
+    names = found.data.get("class_name", [])
+    labels = [f"{name} {score:.2f}" for name, score in zip(names, np.asarray(found.confidence), strict=True)]
+    return pictures.annotate(image, found, labels)
+
+
+def record(name: Path, image: Image.Image, found: sv.Detections) -> dict[str, Any]:
+    rows = zip(
+        found.xyxy.round(2).tolist(), found.data.get("class_name", []), np.asarray(found.confidence), strict=True
+    )
+    boxes = [{"box": box, "name": str(label), "score": float(f"{score:.4g}")} for box, label, score in rows]
+    cut_off = bool(found.metadata.get("cut_off"))
+    return {
+        "file": name.as_posix(),
+        "width": image.width,
+        "height": image.height,
+        "cut_off": cut_off,
+        "detections": boxes,
+    }
+
+
+class Job:
+    """Files below `root` -> annotated files of the same names below `out`, and a record for each image or frame."""
+
+    def __init__(self, predict: Predictor, root: Path, out: Path, threshold: float) -> None:
+        self.predict, self.root, self.out, self.threshold = predict, root, out, threshold
+        self.failures: list[str] = []
+
+    def read_images(self, names: list[Path]) -> Iterator[tuple[Path, Image.Image]]:
+        def read(name: Path) -> Image.Image | None:
+            try:
+                with open_image(self.root / name) as image:
+                    return to_rgb(ImageOps.exif_transpose(image))
+            except Problem as problem:
+                self.failures.append(str(problem))
+                return None
+
+        images = zip(progress(names, "images", unit="image"), prefetch(read, names, self.predict.workers), strict=True)
+        return ((name, image) for name, image in images if image)
+
+    def images(self, names: list[Path]) -> Iterator[dict[str, Any]]:
+        def write(item: tuple[Path, Image.Image, sv.Detections]) -> dict[str, Any]:
+            pictures.save(draw(*item[1:]), self.out / item[0])
+            return record(*item)
+
+        return prefetch(write, detect_all(self.predict, self.read_images(names), self.threshold), self.predict.workers)
+
+    def read_video(self, path: Path, expected: int | None) -> Iterator[tuple[int, Image.Image]]:
+        number = -1
+        try:
+            for number, frame in enumerate(
+                progress(sv.get_video_frames_generator(str(path)), path.name, total=expected)
+            ):
+                yield number, sv.cv2_to_pillow(frame)
+        except Exception as error:  # supervision raises the base class
+            self.failures.append(f"{path}: {error}")
+        else:
+            if number + 1 < 0.95 * (expected or 1):  # a container's count is an estimate
+                self.failures.append(f"{path}: only {number + 1} of its {expected} frames could be read")
+
+    def video(self, name: Path, target: Path) -> Iterator[dict[str, Any]]:
+        try:
+            info = sv.VideoInfo.from_video_path(str(self.root / name))
+        except Exception as error:  # supervision raises the base class
+            self.failures.append(f"{self.root / name}: not a readable video ({error})")
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with sv.VideoSink(str(target), info) as sink:
+            frames = self.read_video(self.root / name, info.total_frames)
+            for number, image, found in detect_all(self.predict, frames, self.threshold):
+                sink.write_frame(sv.pillow_to_cv2(draw(image, found)))
+                yield record(name, image, found) | {"frame": number}
+
+    def all(self, names: list[Path]) -> Iterator[dict[str, Any]]:
+        videos = [name for name in names if name.suffix.lower() in VIDEO_SUFFIXES]
+        yield from self.images([name for name in names if name.suffix.lower() not in VIDEO_SUFFIXES])
+        for name in videos:
+            # a.avi becomes a.avi.mp4, and so leaves a.mp4 its own name.
+            targets = (self.out / f"{name}{'.mp4' * n}" for n in count(name.suffix.lower() != ".mp4"))
+            yield from self.video(name, next(target for target in targets if not target.exists()))
+
+
+def find_inputs(source: Path) -> tuple[Path, list[Path]]:
+    if source.is_file():
+        return source.parent, [Path(source.name)]
+    names = [Path(*parts) for parts in walk(source) if parts[-1].lower().endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES)]
+    # An earlier output below the source is no input.
+    outputs = [Path(*parts[:-1]) for parts in walk(source) if parts[-1] == "detections.json" and parts[:-1]]
+    if names := [name for name in names if not any(map(name.is_relative_to, outputs))]:
+        return source, names
+    raise Problem(f"{source}: not an image, a video, or a folder that holds any")
+
+
+def output_folder(out: Path | None, source: Path) -> Path:
+    """Always a new or empty folder, so that nothing is ever overwritten."""
+    stem = source.resolve().stem
+    choices = [out] if out else (Path("detections", f"{stem}-{n}" if n > 1 else stem) for n in count(1))
+    for folder in choices:
+        if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+            return folder
+    raise Problem(f"{out}: give --out a new or empty folder, so that nothing is overwritten")
+
+
+@one_line_errors()
+def main() -> None:
+    options = parse(Options)
+    check_merging(options.tiles, options.nms, options.batch_size)
+    root, names = find_inputs(options.source)
+    out = output_folder(options.out, options.source)
+    frames = boxes = cut_off = 0
+    with processes(options.device) as device, ExitStack() as stack:
+        florence, processor = checkpoints.load(find_checkpoint(options.checkpoint))
+        chosen = {key: getattr(options, key) for key in ("batch_size", "workers", "precision", "tiles", "nms")}
+        job = Job(Predictor.of(florence.to(device), processor, None, False, **chosen), root, out, options.threshold)
+        file = stack.enter_context(stack.enter_context(appearing(out / "detections.json")).open("w", encoding="utf-8"))
+        file.write("[")  # written as it comes, so that a long video needs no more memory than a short one
+        for each in job.all(names):
+            file.write(("," if frames else "") + "\n" + json.dumps(each, ensure_ascii=False))
+            frames, boxes, cut_off = frames + 1, boxes + len(each["detections"]), cut_off + each["cut_off"]
+        file.write("\n]\n")
+
+    print(f"{boxes:,} boxes in {frames:,} images or frames: {out / 'detections.json'}")
+    if cut_off:
+        say(f"note: {cut_off:,} outputs were cut off at the length limit; --tiles makes room for more boxes")
+    for failure in job.failures:
+        say(f"error: {failure}")
+    sys.exit(1 if job.failures else 0)
+
+
+if __name__ == "__main__":
+    main()

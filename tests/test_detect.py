@@ -1,0 +1,95 @@
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import supervision as sv
+from helpers import ROOT, call, refusal, train
+from PIL import Image
+
+import checkpoints
+from evaluate import Predictor
+
+
+@pytest.fixture(scope="module")
+def run(scenes, tmp_path_factory):
+    """Trained long enough to write boxes, and on tiles."""
+    train(scenes, folder := tmp_path_factory.mktemp("run"), "--epochs", 4, "--keep", 1, "--tiles", 2)
+    return folder
+
+
+def detect(run, source, out, *flags):
+    call("detect", run, source, "--out", out, *flags)
+    return json.loads((out / "detections.json").read_bytes())
+
+
+def test_detections_are_those_that_were_scored_and_use_tiles_as_trained(run, scenes, tmp_path):
+    records = detect(run, scenes / "test/aerial", tmp_path / "all")
+    scored = json.loads((run / "epoch-04/scores/test-aerial.predictions.json").read_bytes())
+    boxes = [box for record in records for box in record["detections"]]
+    assert scored and [box["box"][0] for box in boxes] == pytest.approx([row["bbox"][0] for row in scored], abs=0.01)
+    assert Image.open(tmp_path / "all" / records[0]["file"]).size == (128, 128)
+    assert Predictor.of(*checkpoints.load(str(run / "epoch-04")), None, False, tiles=None).tiles == 2
+
+    threshold = min(box["score"] for box in boxes) * 1.001
+    kept = detect(run, scenes / "test/aerial", tmp_path / "some", "--threshold", threshold)
+    assert [box for record in kept for box in record["detections"]] == [
+        box for box in boxes if box["score"] >= threshold
+    ]
+
+
+def test_nothing_is_overwritten_and_a_bad_file_stops_nothing(run, scenes, tmp_path, capsys, monkeypatch):
+    for name in ("a/1.png", "b/1.png", "b/1.jpg"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.open(scenes / "test/aerial/test_00000.png").resize((300, 200)).save(tmp_path / name)
+    for name in ("a/0.png", "a/broken.mp4"):
+        (tmp_path / name).write_bytes(b"neither")
+    assert "new or empty folder" in refusal(call, "detect", run, tmp_path / "a", "--out", tmp_path / "a")
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        with pytest.raises(SystemExit, match="1"):
+            call("detect", run, ".")
+    assert re.search("error: a.0.png.*error: a.broken.mp4", capsys.readouterr().err, re.DOTALL)
+    first, second = sorted((tmp_path / "detections").iterdir())
+    for out in (first, second):
+        names = [record["file"] for record in json.loads((out / "detections.json").read_bytes())]
+        assert names == ["a/1.png", "b/1.jpg", "b/1.png"] and all((out / name).is_file() for name in names)
+
+
+def test_video(run, scenes, tmp_path):
+    (tmp_path / "in").mkdir()
+    with sv.VideoSink(str(tmp_path / "in/a.mp4"), sv.VideoInfo(160, 128, 10)) as sink:
+        for path in sorted(scenes.glob("train/aerial/*.png")):
+            sink.write_frame(sv.pillow_to_cv2(Image.open(path).resize((160, 128))))
+    shutil.copy(tmp_path / "in/a.mp4", tmp_path / "in/a.mov")
+    records = detect(run, tmp_path / "in", tmp_path / "out")
+    assert [(record["file"], record["frame"]) for record in records] == [
+        (f, n) for f in ("a.mov", "a.mp4") for n in range(9)
+    ]
+    for name in ("a.mp4", "a.mov.mp4"):
+        info = sv.VideoInfo.from_video_path(str(tmp_path / "out" / name))
+        assert (info.width, info.height, info.fps, info.total_frames) == (160, 128, 10, 9)
+
+
+def test_a_model_with_no_class_list_gives_its_own_names(run, scenes, tmp_path):
+    folder = shutil.copytree(run / "epoch-04", tmp_path / "model")
+    config = json.loads((folder / "config.json").read_bytes())
+    del config["crossvl"]
+    (folder / "config.json").write_text(json.dumps(config))
+    names = [
+        box["name"]
+        for record in detect(folder, scenes / "test/aerial", tmp_path / "out")
+        for box in record["detections"]
+    ]
+    assert names and set(names) <= {"bus", "car", "person", "truck", "van"}
+
+
+def test_the_readmes_python(run, scenes, tmp_path, monkeypatch):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+    shutil.copytree(run / "epoch-04", tmp_path / "runs/demo/both-42/epoch-04")
+    shutil.copy(scenes / "test/aerial/test_00000.png", tmp_path / "street.jpg")
+    monkeypatch.chdir(tmp_path)
+    exec(code, scope := {})
+    expected = detect(run, "street.jpg", tmp_path / "out", "--tiles", 1)[0]["detections"]
+    assert expected and scope["detections"].xyxy == pytest.approx(np.array([box["box"] for box in expected]), abs=0.01)
