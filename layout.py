@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import formats
 from cli import Problem, some
@@ -116,6 +117,16 @@ class Tree:
             frame.moment = f"scene {int(match[1])} frame {int(match[3])}"
             frame.view = frame.view or meaning("view", match[2]) or ""
 
+    def read_coco(self, source: Parts, content: Any) -> Annotations:
+        """The COCO content of the file `source` -> frames with their files. data.py lists those that have none."""
+        annotations, _ = formats.read_coco(self.path(source), content)
+        for frame in annotations.frames:
+            if not frame.name:
+                raise Problem(f"{annotations.path}: the image {frame.id!r} has no file_name")
+            if image := self.find_image(frame.name, source):
+                self.attach(frame, image, source)
+        return annotations
+
 
 def coco_files(tree: Tree) -> Iterator[tuple[str | None, Annotations]]:
     candidates = tree.ending(".json")
@@ -130,13 +141,7 @@ def coco_files(tree: Tree) -> Iterator[tuple[str | None, Annotations]]:
             if not formats.is_coco(content := read_json(path)):
                 passed_over.append("/".join(source))
             elif (first := seen.setdefault(place, path)) == path:
-                annotations, _ = formats.read_coco(path, content)
-                for frame in annotations.frames:
-                    if not frame.name:
-                        raise Problem(f"{path}: the image {frame.id!r} has no file_name")
-                    if image := tree.find_image(frame.name, source):
-                        tree.attach(frame, image, source)
-                yield place[0], annotations
+                yield place[0], tree.read_coco(source, content)
             elif not filecmp.cmp(first, path, shallow=False):
                 raise Problem(f"{first} and {path} differ, and annotate the same split and view; move one away")
     if passed_over:

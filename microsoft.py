@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import BartTokenizer, Florence2Config
 
 from cli import Problem
 from decode import BINS
@@ -46,9 +46,11 @@ def rename(name: str) -> str:
 
 
 def convert_tokenizer(folder: Path) -> Any:
-    tokenizer = BartTokenizer.from_pretrained(folder)
+    tokenizer = transformers.BartTokenizer.from_pretrained(folder)
     tokenizer.add_tokens([*ADDED_TOKENS, "<image>"], special_tokens=True)
-    return BartTokenizer(tokenizer_object=tokenizer.backend_tokenizer, extra_special_tokens={"image_token": "<image>"})
+    return transformers.BartTokenizer(
+        tokenizer_object=tokenizer.backend_tokenizer, extra_special_tokens={"image_token": "<image>"}
+    )
 
 
 def convert_config(original: dict[str, Any], tokenizer: Any) -> Any:
@@ -65,7 +67,7 @@ def convert_config(original: dict[str, Any], tokenizer: Any) -> Any:
     text_config = {key: value for key, value in text.items() if re.fullmatch(f"{shape}|max_position_embeddings", key)}
     # The vocabulary grows to hold <image>, and on to a multiple of 64, as in the native checkpoints.
     text_config |= {"model_type": "bart", "vocab_size": -(-max(len(tokenizer), text["vocab_size"]) // 64) * 64}
-    return Florence2Config(
+    return transformers.Florence2Config(
         vision_config=vision_config, text_config=text_config, image_token_id=tokenizer.image_token_id
     )
 

@@ -1,6 +1,7 @@
 """The report's figures."""
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -79,9 +80,9 @@ def routing_over_training(logs: Mapping[str, Log], title: str, path: Path) -> No
                 weights.plot(steps, values[:, number], dashes, color=f"C{number}", label=f"{pathway}, {view}")
         weights.set(title=name, ylim=(-0.03, 1.03))
         spread.plot(*smooth(log, "aligned_spread"), color="black")
-        spread.set(xlabel="step", yscale="log")
+        spread.set(xlabel="step")
     grid[0, 0].set_ylabel("mean gate weight")
-    grid[1, 0].set_ylabel("spread of aligned vectors")
+    grid[1, 0].set(ylabel="spread of aligned vectors", ylim=(0, None))
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     save(figure, path)
 
@@ -116,10 +117,11 @@ def correct(found: sv.Detections, frame: Frame) -> np.ndarray:
 
 def zoomed_comparison(frame: Frame, found: Mapping[str, sv.Detections], label: str) -> list[Image.Image]:
     """The frame, then the truth and each model on its busiest square, which is about eight objects wide."""
-    centres, size = (frame.boxes[:, :2] + frame.boxes[:, 2:]) / 2, np.array(frame.size)
-    side = min(8 * np.median(frame.boxes[:, 2:] - frame.boxes[:, :2]), 0.75 * size.min())
-    corners = (centres - side / 2).clip(0, size - side)
-    corner = corners[(abs(centres - corners[:, None] - side / 2) < side / 2).all(2).sum(1).argmax()]
+    size = np.array(frame.size)
+    side = min(8 * np.median(frame.boxes[:, 2:] - frame.boxes[:, :2]), 0.85 * size.min())
+    corners = np.array(list(product(*np.linspace(0, size - side, 30).T)))[:, None]  # [900, 1, 2]
+    inside = (frame.boxes[:, :2] >= corners) & (frame.boxes[:, 2:] <= corners + side)
+    corner = corners[inside.all(2).sum(1).argmax(), 0]
     window = np.tile(corner, 2) + [0, 0, side, side]
     image = to_rgb(decode_frame(frame))
     zoomed = image.resize((pictures.PANEL,) * 2, box=tuple(window * np.tile(image.size / size, 2)))

@@ -5,15 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import transformers
 from tokenizers import ByteLevelBPETokenizer
 from torch import Tensor, nn
-from transformers import (
-    CLIPImageProcessorPil,
-    Florence2Config,
-    Florence2ForConditionalGeneration,
-    Florence2Processor,
-    PreTrainedTokenizerFast,
-)
 
 from decode import BINS, PROMPT
 
@@ -23,7 +17,7 @@ GRID = 8  # the image becomes 8 x 8 tokens, whatever its size
 
 def make_processor(tokenizer: Any) -> Any:
     """Florence-2's processor around a tokenizer that has its location and image tokens."""
-    images = CLIPImageProcessorPil(
+    images = transformers.CLIPImageProcessorPil(
         size={"height": 768, "width": 768},
         do_center_crop=False,
         image_mean=[0.485, 0.456, 0.406],
@@ -31,7 +25,7 @@ def make_processor(tokenizer: Any) -> Any:
         image_seq_length=577,
     )
     parsers = ["description_with_bboxes", "bboxes", "phrase_grounding", "pure_text"]  # for post_process_generation
-    return Florence2Processor(images, tokenizer, post_processor_config={name: {} for name in parsers})
+    return transformers.Florence2Processor(images, tokenizer, post_processor_config={name: {} for name in parsers})
 
 
 def make_tokenizer(classes: Sequence[str]) -> Any:
@@ -40,7 +34,7 @@ def make_tokenizer(classes: Sequence[str]) -> Any:
     special = ["<s>", "<pad>", "</s>", "<unk>"]
     bpe.train_from_iterator([PROMPT, *classes], min_frequency=1, special_tokens=special, show_progress=False)
     bpe.add_tokens([f"<loc_{index}>" for index in range(BINS)])
-    return PreTrainedTokenizerFast(
+    return transformers.PreTrainedTokenizerFast(
         tokenizer_object=bpe._tokenizer,
         **dict(zip(["bos_token", "pad_token", "eos_token", "unk_token"], special, strict=True)),
         extra_special_tokens={"image_token": "<image>"},
@@ -85,7 +79,9 @@ def make_tiny(classes: Sequence[str], image_size: int) -> tuple[Any, Any]:
         "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 2 * WIDTH,
         "decoder_layers": 2, "decoder_attention_heads": 2, "decoder_ffn_dim": 2 * WIDTH,
     }  # fmt: skip
-    config = Florence2Config(vision_config=vision, text_config=text, image_token_id=tokenizer.image_token_id)
-    florence = Florence2ForConditionalGeneration(config)
+    config = transformers.Florence2Config(
+        vision_config=vision, text_config=text, image_token_id=tokenizer.image_token_id
+    )
+    florence = transformers.Florence2ForConditionalGeneration(config)
     initialize(florence, tokenizer.convert_tokens_to_ids("<loc_0>"))
     return florence, make_processor(tokenizer)

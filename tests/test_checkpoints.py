@@ -2,6 +2,7 @@ import json
 import os
 import re
 
+import numpy as np
 import pytest
 import torch
 from helpers import CLASSES, call, random_examples, save_json, small_florence, write_mavrec
@@ -11,12 +12,13 @@ from safetensors.torch import load_file, save_file
 from transformers import BartTokenizer, Florence2Config, Florence2ForConditionalGeneration
 
 import checkpoints
+import demo
 import layers
 import microsoft
 import tiny
 from cli import Problem
 from config import FLORENCE
-from decode import Detector, Vocabulary
+from decode import Detector, Vocabulary, to_pixels
 from model import Batch, CrossVL
 
 
@@ -192,12 +194,20 @@ def test_the_real_shape_trains_evaluates_and_saves(samples, tmp_path):
 
 
 @pytest.mark.skipif(not os.environ.get("CROSSVL_WEIGHTS"), reason=f"set CROSSVL_WEIGHTS to {FLORENCE} or its folder")
-def test_the_real_weights_find_vehicles(samples):
+def test_the_real_weights_agree_with_transformers():
     florence, processor = checkpoints.load(os.environ["CROSSVL_WEIGHTS"])
-    images = list(map(Image.open, sorted((samples / "data/ground-vehicles/val").glob("*.jpg"))[:4]))
+    image, _ = demo.draw_view(np.random.default_rng(0), ["car"] * 4, "ground", 1, 128)
     ours, plain = Detector(florence, processor, encode=layers.encode), Detector(florence, processor)
-    assert ours.vocabulary.first_bin == 50269
-    found = ours(images)
-    assert [each.xyxy.tolist() for each in found] == [each.xyxy.tolist() for each in plain(images)]
-    vehicles = {"car", "bus", "truck", "van", "motorcycle", "ambulance", "land vehicle", "wheel"}
-    assert sum(bool(vehicles & set(each["class_name"])) for each in found) >= 3
+    inputs = processor(text="<OD>", images=image, return_tensors="pt")
+    assert ours.vocabulary.first_bin == 50269 and inputs["input_ids"][0, 577:].tolist() == ours.vocabulary.prompt
+
+    pixels = torch.tensor(to_pixels(image, 768))[None]
+    torch.testing.assert_close(ours.read(pixels), plain.read(pixels), atol=5e-3, rtol=5e-3)
+    ours.max_length = 40
+    ((tokens, _),) = ours.generate(ours.read(pixels))
+    losses = CrossVL(florence, None, ours.vocabulary.prompt)(Batch.of(pixels, [tokens]))["detection"]
+    logits = florence(**inputs, decoder_input_ids=torch.tensor([[2, *tokens[:-1]]])).logits[0]
+    assert losses.mean().item() == pytest.approx(
+        torch.nn.functional.cross_entropy(logits, torch.tensor(tokens)).item(), abs=0.02
+    )
+    assert losses.mean() < 6, "random weights give about 10"
