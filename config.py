@@ -46,7 +46,7 @@ class Config:
 
     align_weight: float = 0.1  # CPA's λ_align
     entropy_weight: float = 0.01  # CPA's λ_reg; a negative one spreads the routing
-    cpa_form: Literal["paper", "single-path", "batch"] = "paper"  # single-path is the ablation of the paper's Table 2
+    single_path: bool = False  # one linear pathway in place of CPA: the ablation of the paper's Table 2
     t1: float = 0.3  # the share of training until which every image comes with its partner
     t2: float = 0.7  # and the share from which none does
     pair_probability: tuple[float, float] = (1.0, 0.0)  # the chance of a pair before t1 and after t2

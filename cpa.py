@@ -120,17 +120,6 @@ class CPA(nn.Module):
         return align(self.aligner, fused, text_stats[:, :-1]) | routing
 
 
-class BatchCPA(CPA):
-    """Beyond the paper: both losses look across the batch, so that neither is met by treating all images alike."""
-
-    def route(self, visual: Tensor, text_stats: Tensor) -> dict[str, Tensor]:
-        out = super().route(visual, text_stats)
-        usage = out["weights"].mean(0)  # each image is still pushed to one pathway, but the batch to all of them
-        balance = -(usage * usage.clamp_min(1e-9).log()).sum()
-        spread = (out["aligned"].var(0, correction=0) + 1e-4).sqrt()  # VICReg's hinge keeps each feature varied
-        return out | {"entropy": out["entropy"] - balance, "align": out["align"] + F.relu(1 - spread).mean()}
-
-
 class SinglePath(nn.Module):
     """The ablation of Section 4.3: one linear pathway and the aligner, with no routing and so no L_reg."""
 
@@ -141,6 +130,3 @@ class SinglePath(nn.Module):
 
     def forward(self, visual: Tensor, text: Tensor, text_mask: Tensor) -> dict[str, Tensor]:
         return align(self.aligner, self.linear(visual.mean(1)), text_statistics(text, text_mask)[:, :-1])
-
-
-FORMS = {"paper": CPA, "single-path": SinglePath, "batch": BatchCPA}

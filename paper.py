@@ -10,7 +10,7 @@ MAP = {
     "cpa": (64.49, 60.66),
     "curriculum": (64.37, 56.53),
     "both": (65.35, 61.03),
-    "cpa, cpa_form=single-path": (64.68, 60.09),
+    "cpa, single_path=True": (64.68, 60.09),
     "baseline, lora=16": (None, 24.17),
 }
 

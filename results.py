@@ -22,7 +22,7 @@ METHODS = ("baseline", "cpa", "curriculum", "both")
 FIGURES = ("mAP", "mAP50", "mAP75", "mAP_S", "mAP_M")
 # What the paper's experiments vary. An experiment is compared with the baseline that shares all its other settings.
 VARIED = {
-    "cpa_form", "align_weight", "entropy_weight", "t1", "t2", "pair_probability", "random_partners", "lora",
+    "single_path", "align_weight", "entropy_weight", "t1", "t2", "pair_probability", "random_partners", "lora",
     "lora_alpha", "tiles",
 }  # fmt: skip
 

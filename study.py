@@ -27,14 +27,13 @@ EXPERIMENTS = {
     "cpa": "--method cpa",
     "curriculum": "--method curriculum",
     "both": "--method both",
-    "single-path": "--method cpa --cpa-form single-path",
+    "single-path": "--method cpa --single-path",
     "lora": "--method baseline --lora 16",
     "early-schedule": "--method both --t1 0.2 --t2 0.5",
     "late-schedule": "--method both --t1 0.5 --t2 0.8",
     "zero-shot": "--method baseline --epochs 0",
     "random-partners": "--method curriculum --random-partners",
     "other-sign": "--method cpa --entropy-weight=-0.01",
-    "batch-cpa": "--method cpa --cpa-form batch",
 }
 HERE = Path(__file__).parent
 

@@ -28,7 +28,7 @@ import tiles
 from batches import Examples, Step
 from cli import LEADER, one_line_errors, say
 from config import Config, read_config, run_path
-from cpa import FORMS
+from cpa import CPA, SinglePath
 from dataset import Data, subset
 from decode import Vocabulary
 from evaluate import Predictor
@@ -49,7 +49,8 @@ def make_model(config: Config, classes: list[str], label: str) -> tuple[CrossVL,
     usage = {"max_length": config.max_length, "tiles": config.tiles, "nms": config.nms}
     florence.config.crossvl = {"classes": classes, "label": label} | usage
     to_save = checkpoints.add_lora(florence, config.lora, config.lora_alpha) if config.lora else florence
-    cpa = FORMS[config.cpa_form](florence.config.text_config.d_model) if config.uses_cpa else None
+    form = SinglePath if config.single_path else CPA
+    cpa = form(florence.config.text_config.d_model) if config.uses_cpa else None
     prompt = Vocabulary(processor.tokenizer, classes).prompt
     net = CrossVL(florence, cpa, prompt, config.gradient_checkpointing, config.compile)
     return net.train(), processor, lambda folder: checkpoints.save(folder, to_save, processor, cpa)
