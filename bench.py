@@ -14,6 +14,7 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -70,8 +71,8 @@ class Case:
 
 
 CASES = {
-    "train_384": Case("train", 384, 8),
-    "train_768": Case("train", 768, 4),
+    "train_384": Case("train", 384, 6),
+    "train_768": Case("train", 768, 2),
     "train_384_sparse": Case("train", 384, 2, sparse=True),
     "train_384_checkpointing": Case("train", 384, 2, checkpointing=True),
     "train_384_paper_recipe": Case("train", 384, 2, paper=True),
@@ -98,7 +99,8 @@ def training(case: Case, ours: bool, options: Options, florence: Any, processor:
     optimizer, cast = make_optimizer(net.parameters(), config), autocast(device, options.precision)
     scaler = torch.amp.GradScaler(device.type, enabled=ours or cast.fast_dtype == torch.float16)
     if case.checkpointing and not ours:
-        florence.gradient_checkpointing_enable()
+        with warnings.catch_warnings(action="ignore"):  # its newer name is missing from older releases
+            florence.gradient_checkpointing_enable()
 
     def work(images: list[Image.Image], targets: list[list[int]]) -> dict[str, float]:
         batch = Batch.of(torch.from_numpy(np.stack(list(map(np.asarray, images)))), targets)
@@ -181,8 +183,10 @@ def measure(case: Case, ours: bool, options: Options, model: str) -> dict[str, f
     checkpoints.configure(florence.to(device), processor, case.size, 1024)
     work = build(case, ours, options, florence, processor)
 
-    # The warm-up makes Adam's moments and picks kernels. On a CPU one image with no boxes does, and saves minutes.
-    work(*((images[:1], [[targets[0][0], targets[0][-1]]]) if device.type == "cpu" else (images, targets)))
+    # An untimed round makes Adam's moments, picks kernels and grows the heap. For detection on a CPU, one image with no
+    # boxes does, and saves minutes.
+    brief = case.task == "detect" and device.type == "cpu"
+    work(*((images[:1], [[targets[0][0], targets[0][-1]]]) if brief else (images, targets)))
     result = work(images, targets)
     if device.type == "cuda":
         return result | {"peak_gb": torch.cuda.max_memory_allocated() / 1e9}
