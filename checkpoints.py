@@ -1,6 +1,7 @@
 """Load and save Florence-2. What is saved is a plain transformers folder, with CPA's weights in a file apart."""
 
 import copy
+import hashlib
 import pickle
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,6 +29,8 @@ def locate(name: str) -> Path:
     """A folder as it is, or a hub name's download."""
     if Path(name).is_dir():
         return Path(name)
+    if name.count("/") != 1 or Path(name).parent.is_dir():  # it is no OWNER/MODEL
+        raise Problem(f"{name}: not a folder")
     try:
         folder = Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
         if not any(folder.glob("*.safetensors")):
@@ -38,6 +41,15 @@ def locate(name: str) -> Path:
             "download the model elsewhere and give its folder"
         ) from error
     return folder
+
+
+def fingerprint(name: str) -> str:
+    """A hash of a folder's weights, which can change under one name. Empty for `tiny` and for a hub name."""
+    digests = []
+    for path in sorted([*Path(name).glob("*.safetensors"), *Path(name).glob("pytorch_model*.bin")]):
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest()[:16])
+    return " ".join(digests)
 
 
 def load(name: str) -> tuple[Any, Any]:
@@ -59,7 +71,16 @@ def load(name: str) -> tuple[Any, Any]:
         else:
             processor = transformers.Florence2Processor.from_pretrained(folder)
             florence, report = network.from_pretrained(folder, **options)
-    except (OSError, ValueError, KeyError, AttributeError, SafetensorError, pickle.UnpicklingError) as error:
+    except (
+        OSError,
+        ValueError,
+        KeyError,
+        AttributeError,
+        RuntimeError,
+        EOFError,
+        SafetensorError,
+        pickle.UnpicklingError,
+    ) as error:
         raise Problem(f"{name}: cannot be loaded ({type(error).__name__}: {error})") from error
     if absent := sorted(report["missing_keys"]) + sorted(key for key, *_ in report["mismatched_keys"]):
         raise Problem(f"{name}: {len(absent)} of its weights are missing or have the wrong shape, such as {absent[0]}")

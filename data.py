@@ -25,10 +25,11 @@ import pictures
 from cli import Problem, one_line_errors, parse, progress, say, some
 from dataset import SPLITS, Annotations, Data, Frame, by_view, find_pairs, subset
 from frames import inspect
-from layout import MAVREC_NAME, fold, meaning, read_folder
+from layout import MAVREC_NAME, clip_of, fold, meaning, own_split, read_folder
 
 MAX_CLASSES = 2000
 MAX_NAME_LENGTH = 200
+WHERE_IMAGES_ARE = "looked for JPEG, PNG, BMP, TIFF and WebP files outside other splits' and views' folders"
 
 
 def load(folders: Sequence[Path | str], limit: int | None = None) -> Data:
@@ -39,6 +40,11 @@ def load(folders: Sequence[Path | str], limit: int | None = None) -> Data:
     hints = [meaning("view", root.resolve().name) for root in roots]
     if len(roots) == 2 and (hints[0] == "aerial" or hints[1] == "ground"):
         raise Problem(f"{roots[0]} {roots[1]}: give the ground folder first and the aerial one second")
+
+    if len(roots) == 2 and len({own_split(root) for root in roots} - {None}) == 2:
+        raise Problem(
+            f"{roots[0]} {roots[1]}: two folders are two views; for splits, give the one folder that holds them"
+        )
 
     data = Data([], {}, {}, " ".join(map(str, roots)))
     sources: list[tuple[str, Annotations]] = []
@@ -67,6 +73,11 @@ def load(folders: Sequence[Path | str], limit: int | None = None) -> Data:
         frames.sort(key=lambda frame: frame.view)
         name_moments(frames)
     data.notes += check_classes(data) + shared_between_splits(data.splits)
+    views = {view for _, view in data.category_ids}
+    if absent := [
+        f"{split} {view}" for split in data.splits for view in sorted(views) if (split, view) not in data.category_ids
+    ]:
+        data.notes.append(f"found no annotations for {some(absent)}")
     if limit:
         data.splits = {split: subset(frames, limit) for split, frames in data.splits.items()}
     return data
@@ -94,7 +105,7 @@ def check_images(sources: Sequence[Annotations]) -> None:
     faults = []
     for annotations in sources:
         if missing := [frame.name for frame in annotations.frames if not frame.path.name]:
-            faults.append(f"{annotations.path}: no image file for {some(missing, 20)}")
+            faults.append(f"{annotations.path}: no image file for {some(missing, 20)} ({WHERE_IMAGES_ARE})")
         present = [frame for frame in annotations.frames if frame.path.name]
         if twice := [path for path, count in Counter(frame.path for frame in present).items() if count > 1]:
             faults.append(f"{annotations.path}: more than one of its images is the file {some(twice)}")
@@ -133,10 +144,7 @@ def name_moments(frames: Sequence[Frame]) -> None:
     counts = Counter((frame.view, stem) for frame, stem in unnamed)
     repeated = {stem for (_, stem), count in counts.items() if count > 1}
     for frame, stem in unnamed:
-        frame.moment = stem
-        if stem in repeated:
-            folders = (fold(part) for part in reversed(frame.path.parent.parts) if not meaning("view", part))
-            frame.moment = f"{next((part for part in folders if part != 'images'), '')}/{stem}"
+        frame.moment = f"{clip_of(frame.path)}/{stem}" if stem in repeated else stem
 
 
 def check_classes(data: Data) -> list[str]:

@@ -156,15 +156,17 @@ def frame_of(found: sv.Detections, labels: Sequence[int], size: tuple[float, flo
 
 
 def read_yolo_names(path: Path) -> dict[int, str]:
-    """From a data.yaml, or from a list with one name a line."""
+    """From a data.yaml, or from a list with one name a line. Empty for a YAML file that lists none."""
     with reading(path):
         text = path.read_text(encoding="utf-8-sig")
         if path.suffix not in (".yaml", ".yml"):
             return dict(enumerate(line.strip() for line in text.rstrip().splitlines()))
         content = yaml.load(text, yaml.BaseLoader)  # every value as text, so a class called `no` or `007` stays so
+        names = content.get("names") if isinstance(content, dict) else None
+        if not isinstance(names, list | dict):
+            return {}
         if "kpt_shape" in content:
             raise ValueError("these are pose labels, not boxes")
-        names = content["names"]
         return dict(enumerate(names)) if isinstance(names, list) else {int(key): names[key] for key in names}
 
 

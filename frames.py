@@ -44,14 +44,15 @@ def open_image(path: Path) -> Iterator[Image.Image]:
 
 
 def inspect(frame: Frame) -> None:
-    """Check that a frame's file is whole, and fill in its size, rotation and digest, without decoding it."""
+    """Check that a frame's file is whole, and fill in its size, rotation and digest. Few files need decoding."""
     with open_image(frame.path) as image, frame.path.open("rb") as file:
         length = file.seek(0, os.SEEK_END)
         file.seek(max(length - 4096, 0))
         tail = file.read()
-        frame.digest = length << 32 | zlib.crc32(tail)
         if not tail.endswith(END_MARKS.get(image.format or "", b"no mark")):
             image.load()  # only decoding tells a truncated file from one with bytes after its end
+            tail = frame.path.read_bytes()
+        frame.digest = length << 32 | zlib.crc32(tail)  # any edit to a compressed file shows in its length or its end
         # The base class reads the header alone, where PNG's own getexif decodes the image.
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
         width, height = image.size
@@ -83,7 +84,7 @@ def crop(image: Image.Image, window: tuple[float, float, float, float]) -> Image
 
 def prefetch(work: Callable[[A], B], items: Iterable[A], workers: int) -> Iterator[B]:
     """map(work, items), a few items ahead. Threads suffice, since Pillow releases the GIL to decode and resize."""
-    if not workers:
+    if workers < 1:
         yield from map(work, items)
         return
     with ThreadPoolExecutor(workers) as pool:

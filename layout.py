@@ -21,8 +21,9 @@ from files import read_json
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
 WORDS = {
-    "split": {"train": "train", "training": "train", "test": "test", "testing": "test"}
-    | dict.fromkeys(["val", "valid", "validation"], "val"),
+    "split": dict.fromkeys(["train", "training", "trainset"], "train")
+    | dict.fromkeys(["val", "valid", "validation", "valset"], "val")
+    | dict.fromkeys(["test", "testing", "testset"], "test"),
     "view": dict.fromkeys(["aerial", "aerialview", "drone", "droneview", "uav"], "aerial")
     | dict.fromkeys(["ground", "groundview"], "ground"),
 }
@@ -74,6 +75,7 @@ class Tree:
             folded = tuple(map(fold, parts))
             for start in range(len(parts)):
                 self.images[folded[start:]].append(parts)
+        self.image_folders = {ending[0] for ending in self.images if len(ending) == 2}
 
     def ending(self, *suffixes: str) -> list[Parts]:
         return [parts for parts in self.files if parts[-1].lower().endswith(suffixes)]
@@ -91,6 +93,10 @@ class Tree:
             found, own = named(kind, parts[:-1]), named(kind, source)
             return found is None or own is None or found in (own, named(kind, wanted[:-1]))
 
+        def in_its_folder(parts: Parts) -> bool:
+            """A folder from another machine means nothing here, but one clip's frame never stands in for another's."""
+            return len(wanted) < 2 or wanted[-2] not in self.image_folders or wanted[-2] in map(fold, parts)
+
         def closeness(parts: Parts) -> tuple[int, int, bool, bool]:
             shared = len(os.path.commonprefix([parts, source]))
             agreed = sum(named(kind, parts[:-1]) == named(kind, source) for kind in WORDS)
@@ -98,6 +104,7 @@ class Tree:
 
         for start in range(len(wanted)):
             found = [parts for parts in self.images.get(wanted[start:], ()) if all(fits(parts, k) for k in WORDS)]
+            found = list(filter(in_its_folder, found))
             if len(found) > 1:
                 best = max(map(closeness, found))
                 found = [parts for parts in found if closeness(parts) == best]
@@ -129,23 +136,30 @@ class Tree:
 
 
 def coco_files(tree: Tree) -> Iterator[tuple[str | None, Annotations]]:
-    candidates = tree.ending(".json")
-    with_split = [parts for parts in candidates if named("split", parts)]
+    runs = [parts[:-1] for parts in tree.ending("log.jsonl")]  # their scores are JSON files with a split in the name
+    candidates = [parts for parts in tree.ending(".json") if not any(parts[: len(run)] == run for run in runs if run)]
     seen: dict[tuple[str | None, str | None], Path] = {}
     passed_over = []
-    for group in (with_split, [parts for parts in candidates if not named("split", parts)]):
-        if seen:  # files with no split in their path are read only where no file has one
-            break
-        for source in group:
-            path, place = tree.path(source), (named("split", source), named("view", source))
-            if not formats.is_coco(content := read_json(path)):
-                passed_over.append("/".join(source))
-            elif (first := seen.setdefault(place, path)) == path:
-                yield place[0], tree.read_coco(source, content)
-            elif not filecmp.cmp(first, path, shallow=False):
-                raise Problem(f"{first} and {path} differ, and annotate the same split and view; move one away")
+    for source in sorted(candidates, key=lambda parts: not named("split", parts)):
+        path, place = tree.path(source), (named("split", source), named("view", source))
+        if not place[0] and any(split for split, _ in seen):
+            passed_over.append(f"{'/'.join(source)} (no split in its path)")
+            continue
+        try:
+            content = read_json(path)
+        except Problem as problem:
+            if place[0]:
+                raise
+            passed_over.append(str(problem))
+            continue
+        if not formats.is_coco(content):
+            passed_over.append(f"{'/'.join(source)} (not COCO)")
+        elif (first := seen.setdefault(place, path)) == path:
+            yield place[0], tree.read_coco(source, content)
+        elif not filecmp.cmp(first, path, shallow=False):
+            raise Problem(f"{first} and {path} differ, and annotate the same split and view; move one away")
     if passed_over:
-        tree.notes.append(f"not COCO annotations, and so not read: {some(passed_over)}")
+        tree.notes.append(f"not read: {some(passed_over)}")
 
 
 def label_key(parts: Parts) -> Parts:
@@ -206,29 +220,69 @@ def voc_files(tree: Tree) -> Iterator[tuple[str | None, Annotations]]:
     return labelled_images(tree, tree.ending(".xml"), lambda parts, ids: formats.read_voc(tree.path(parts), ids), False)
 
 
+def yolo_names(tree: Tree, folder: Parts) -> dict[int, str]:
+    """The class list for the labels in `folder`: the nearest, by preference data.yaml."""
+    files = tree.ending(".yaml", ".yml", "classes.txt", ".names")
+    lists = {parts: names for parts in files if (names := formats.read_yolo_names(tree.path(parts)))}
+    if not lists:
+        raise Problem(f"{tree.root}: YOLO labels need their class names, listed in a data.yaml or a classes.txt")
+
+    def rank(parts: Parts) -> tuple[int, bool]:
+        return len(os.path.commonprefix([parts, folder])), parts[-1] in ("data.yaml", "dataset.yaml")
+
+    best = max(lists, key=rank)
+    if rivals := [parts for parts in lists if rank(parts) == rank(best) and lists[parts] != lists[best]]:
+        raise Problem(f"{tree.path(best)} and {tree.path(rivals[0])} list different classes; move one away")
+    return lists[best]
+
+
 def yolo_files(tree: Tree) -> Iterator[tuple[str | None, Annotations]]:
-    class_lists = tree.ending("data.yaml", "dataset.yaml") or tree.ending(".yaml", ".yml", "classes.txt", ".names")
-    names_in = cache(lambda parts: formats.read_yolo_names(tree.path(parts)))
+    names_for = cache(lambda folder: yolo_names(tree, folder))
 
     def read(label: Parts, categories: dict[str, int | str]) -> Frame:
-        if not class_lists:
-            raise Problem(f"{tree.root}: YOLO labels need their class names, in a data.yaml or a classes.txt")
-        names = names_in(max(class_lists, key=lambda parts: len(os.path.commonprefix([parts, label]))))
-        return formats.read_yolo(tree.path(label) if label[-1].lower().endswith(".txt") else None, names, categories)
+        path = tree.path(label) if label[-1].lower().endswith(".txt") else None
+        return formats.read_yolo(path, names_for(label[:-1]) if path else {}, categories)
 
-    others = re.compile(r"(readme|licen[cs]e|classes|notes)\b", re.IGNORECASE)
-    labels = [parts for parts in tree.ending(".txt") if not is_split_list(parts) and not others.match(parts[-1])]
+    # A text file with no image is a label whose image is missing, unless its name says that it is something else.
+    images = set(map(label_key, tree.ending(*IMAGE_SUFFIXES)))
+    others = re.compile(r"(readme.*|licen[cs]e|classes|notes)\.txt", re.IGNORECASE)
+    labels = [
+        parts
+        for parts in tree.ending(".txt")
+        if label_key(parts) in images or not (is_split_list(parts) or others.fullmatch(parts[-1]))
+    ]
     return labelled_images(tree, labels, read, backgrounds=True)
 
 
 READERS = [coco_files, voc_files, yolo_files]
 
 
+def own_split(root: Path) -> str | None:
+    """The split, if `root` is one split's folder or a folder in it."""
+    return next(filter(None, (WORDS["split"].get(part.lower()) for part in root.resolve().parts[:-3:-1])), None)
+
+
 def read_folder(root: Path) -> tuple[list[tuple[str, Annotations]], list[str]]:
     """Each split's annotations, from the first reader that finds any, and notes on what was passed over."""
     tree = Tree(root)
-    default = WORDS["split"].get(root.resolve().name.lower(), "train")
     for reader in READERS:
-        if found := [(split or default, annotations) for split, annotations in reader(tree)]:
-            return found, tree.notes
+        if found := list(reader(tree)):
+            for split, annotations in found:
+                if not split and not own_split(root):
+                    tree.notes.append(f"{annotations.path}: no split in its path, so it is read as train")
+                # If only some of a file's images have a view word, it is a class's name, such as `drone`.
+                if not all(frame.view for frame in annotations.frames):
+                    for frame in annotations.frames:
+                        frame.view = ""
+            return [(split or own_split(root) or "train", annotations) for split, annotations in found], tree.notes
     raise Problem("; ".join([f"{root}: found no COCO, YOLO or Pascal VOC annotations with images", *tree.notes]))
+
+
+def clip_of(image: Path) -> str:
+    """The nearest folder that says more than a view or `images`, without its view word."""
+    ignored = {*WORDS["view"], "images", "frames", "img", "imgs", "rgb"}
+    names = (
+        [word for word in re.findall(r"[^\W_]+", fold(part)) if word not in ignored]
+        for part in image.parent.parts[::-1]
+    )
+    return " ".join(next(filter(None, names), []))

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import pickle
 import re
 import signal
 from collections.abc import Iterator
@@ -99,16 +100,17 @@ class Run:
                     raise Problem(f"{self.folder}: another job is writing this run; wait, or give --out") from None
             yield
 
-    def check(self, settings: dict[str, Any], data: dict[str, str]) -> None:
+    def check(self, record: dict[str, Any]) -> None:
         """Refuse a folder that holds anything but this same run."""
         if not any(not path.name.startswith(".") for path in self.folder.glob("*")):
             return
         if not self.config_file.is_file():
             raise Problem(f"{self.folder}: it holds files that are not a run's; give --out a new folder")
         stored = self.config()
-        then, now = binding(stored["settings"]), binding(settings)
+        then, now = binding(stored["settings"]), binding(record["settings"])
         changes = [f"{key} was {then.get(key)} and is now {now.get(key)}" for key in differing(then, now)]
-        changes += [f"the {part} data differs" for part in differing(stored["data"], data)]
+        changes += [f"the {part} data differs" for part in differing(stored["data"], record["data"])]
+        changes += ["the model's weights differ"] * (stored["weights"] != record["weights"])
         if changes:
             raise Problem(f"{self.folder} holds another run ({some(changes)}); give --out a new folder")
         if self.result() and (files := self.changed_code()):
@@ -119,7 +121,10 @@ class Run:
     def begin(self, record: dict[str, Any], parts: dict[str, Any]) -> int:
         """Restore `parts` (net, optimizer and scaler) from the saved state, if there is one, and ready the folder.
         Returns the number of steps that are done."""
-        state = torch.load(self.state_file, "cpu", weights_only=True) if self.state_file.is_file() else {}
+        try:
+            state = torch.load(self.state_file, "cpu", weights_only=True) if self.state_file.is_file() else {}
+        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+            raise Problem(f"{self.state_file}: it cannot be read ({error}); delete it to start the run over") from error
         for name in parts if state else ():
             parts[name].load_state_dict(state[name])
         if LEADER:
@@ -153,7 +158,7 @@ class Run:
         write_json(self.config_file, {"format": FORMAT, **record, **code})
 
         with self.log_file.open("ab") as log:
-            log.truncate(state["log_bytes"] if state else 0)  # steps since the last save are about to run again
+            log.truncate(min(state.get("log_bytes", 0), log.tell()))  # steps since the last save are about to run again
         if state:
             logged = self.read_log()
             for change in (change for change in changes if change not in logged):

@@ -106,7 +106,8 @@ def group_by_experiment(runs: Sequence[Run]) -> list[list[Run]]:
     groups: dict[str, dict[int, Run]] = {}
     for run in runs:
         config = run.config()
-        experiment = json.dumps([binding(config["settings"]) | {"seed": None}, config["data"]], sort_keys=True)
+        settings = binding(config["settings"]) | {"seed": None}
+        experiment = json.dumps([settings, config["data"], config["weights"]], sort_keys=True)
         if (twin := groups.setdefault(experiment, {}).setdefault(config["settings"]["seed"], run)) is not run:
             raise Problem(f"{twin.folder} and {run.folder} have the same settings and seed, so only one can count")
     return [[seeds[seed] for seed in sorted(seeds)] for seeds in groups.values()]

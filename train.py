@@ -96,7 +96,7 @@ def train_step(
     return {**sums, **{name: torch.cat(parts) for name, parts in per_image.items()}, "grad_norm": grad_norm}
 
 
-def train(config: Config, run: Run, loaded: Data, device: torch.device) -> None:
+def train(config: Config, run: Run, record: dict[str, Any], loaded: Data, device: torch.device) -> None:
     net, processor, save_checkpoint = make_model(config, loaded.classes, loaded.label)
     optimizer = make_optimizer(net.to(device).parameters(), config)
     # On in every precision: a power of two changes no fp32 result, and a gradient that is not finite is never applied.
@@ -114,7 +114,7 @@ def train(config: Config, run: Run, loaded: Data, device: torch.device) -> None:
 
     state: dict[str, Any] = {"net": net, "optimizer": optimizer, "scaler": scaler}
     plan = {"steps": schedule.steps, "warmup_steps": schedule.warmup, "kept_epochs": schedule.kept_epochs}
-    done = run.begin({"settings": config.settings(), **plan, **data.record(loaded)}, state)
+    done = run.begin(record | plan, state)
     wrapped = DistributedDataParallel(net, broadcast_buffers=False, gradient_as_bucket_view=True) if WORLD > 1 else net
     if not config.epochs and LEADER:
         save_checkpoint(run.checkpoint(0))
@@ -151,13 +151,14 @@ def main() -> None:
     with processes(config.device) as device:
         loaded = data.load(config.data or [demo.scenes()], config.limit)
         data.check_for_training(loaded, needs_pairs=config.uses_curriculum)
+        record = {"settings": config.settings(), "weights": checkpoints.fingerprint(config.model)} | data.record(loaded)
         with run.locked():
-            run.check(config.settings(), data.fingerprint(loaded))
+            run.check(record)
             result = gather(run.result())[0]
             if result:
                 say(f"{run.folder} is already finished")
             else:
-                train(config, run, loaded, device)
+                train(config, run, record, loaded, device)
                 gather(None)  # wait for the first process to finish writing
                 result = select(run, loaded, device)
     if LEADER:

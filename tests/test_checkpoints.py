@@ -105,6 +105,13 @@ def test_what_cannot_be_converted_is_refused(tmp_path, change, cause):
         checkpoints.load(str(tmp_path))
 
 
+def test_a_broken_download_is_one_line(tmp_path):
+    write_original(tmp_path, file="pytorch_model.bin")
+    os.truncate(tmp_path / "pytorch_model.bin", 90_000)
+    with pytest.raises(Problem, match="cannot be loaded"):
+        checkpoints.load(str(tmp_path))
+
+
 def test_half_precision_loads_as_fp32_and_missing_weights_are_refused(tmp_path):
     florence, processor = small_florence()
     checkpoints.save(tmp_path, florence.half(), processor, None)

@@ -286,6 +286,58 @@ def test_pascal_voc(tmp_path, classic):
     assert loaded.splits["val"][0].size == (64, 48)
 
 
+def test_yolo_labels_of_any_name_and_the_right_class_list(tmp_path):
+    for name in ("license-plate-1", "notes", "test"):
+        save_image(tmp_path / f"train/{name}.jpg")
+        (tmp_path / f"train/{name}.txt").write_text(YOLO_LINES)
+    for name, text in {
+        "mine.yaml": "names: [car, person]",
+        "args.yaml": "lr: 1",
+        "empty.yaml": "",
+        "meta.json": "",
+    }.items():
+        (tmp_path / name).write_text(text)
+    assert list(contents(data.load([tmp_path])).values()) == [BOXES] * 3
+    (tmp_path / "coco_data.yaml").write_text("names: [cat, dog]")
+    assert "list different classes" in refusal(call, "data", tmp_path)
+    (tmp_path / "mine.yaml").rename(tmp_path / "data.yaml")
+    assert data.load([tmp_path]).classes == ["car", "person"]
+
+
+def test_one_clips_frame_never_stands_in_for_anothers(tmp_path):
+    write_split(tmp_path / "train", ["a/1.png", "a/2.png"])
+    (tmp_path / "train/b").mkdir()
+    (tmp_path / "train/a/2.png").rename(tmp_path / "train/b/2.png")
+    assert "no image file for a/2.png" in refusal(call, "data", tmp_path)
+
+
+@pytest.mark.parametrize("name", ["{view}/c{clip}/frames/1.png", "c{clip}_{view}/1.png"])
+def test_clips_pair_in_either_layout(tmp_path, name):
+    write_split(
+        tmp_path / "train", [name.format(view=view, clip=clip) for view in ("ground", "aerial") for clip in "12"]
+    )
+    assert len(find_pairs(data.load([tmp_path]).splits["train"])) == 2
+
+
+def test_splits_and_views_are_never_guessed_in_silence(tmp_path):
+    write_split(tmp_path / "train", ["drone/1.png", "bird/2.png"])
+    write_split(tmp_path / "val/aerial")
+    write_split(tmp_path / "holdout")
+    loaded = data.load([tmp_path])
+    assert {frame.view for frame in loaded.splits["train"]} == {"main"}
+    assert "holdout" in loaded.notes[0] and "train aerial, val main" in loaded.notes[-1]
+    assert list(data.load([tmp_path / "val/aerial"]).category_ids) == [("val", "aerial")]
+    assert "two folders are two views" in refusal(call, "data", tmp_path / "train", tmp_path / "val")
+
+
+def test_an_edit_to_an_uncompressed_image_changes_the_fingerprint(tmp_path):
+    write_split(tmp_path / "train", ["a.bmp"])
+    before, image = data.fingerprint(data.load([tmp_path])), Image.open(tmp_path / "train/a.bmp").copy()
+    image.putpixel((0, 47), (1, 2, 3))
+    image.save(tmp_path / "train/a.bmp")
+    assert data.fingerprint(data.load([tmp_path])) != before
+
+
 def pixels_of(folder, image, name, declared=(64, 48), **options):
     save_json(folder / "train/a.json", coco_of([name], declared))
     image.save(folder / "train" / name, **options)

@@ -211,6 +211,27 @@ def test_a_stopped_run_carries_on_with_new_code_and_another_split(scenes, finish
     assert log[:8] == steps_of(finished_run)[:8]
 
 
+def test_other_weights_under_one_name_are_another_run(scenes, tmp_path):
+    flags = ["--model", tmp_path / "model", "--image-size", 32, "--epochs", 0]
+    checkpoints.save(tmp_path / "model", *small_florence(seed=1), None)
+    train(scenes, tmp_path / "run", *flags)
+    checkpoints.save(tmp_path / "model", *small_florence(seed=2), None)
+    assert "weights differ" in refusal(train, scenes, tmp_path / "run", *flags)
+
+
+def test_a_damaged_run_is_named_or_mended(scenes, tmp_path, stop_at):
+    stop_at(3)
+    with pytest.raises(SystemExit):
+        train(scenes, tmp_path, "--epochs", 1)
+    state = (tmp_path / "state.pt").read_bytes()
+    (tmp_path / "state.pt").write_bytes(state[:5000])
+    assert "state.pt: it cannot be read" in refusal(train, scenes, tmp_path, "--epochs", 1)
+    (tmp_path / "state.pt").write_bytes(state)
+    (tmp_path / "log.jsonl").unlink()
+    train(scenes, tmp_path, "--epochs", 1)
+    assert [line.get("step") for line in steps_of(tmp_path)] == [4, 5, None]
+
+
 def fail(error):
     def action(*_):
         raise error
