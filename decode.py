@@ -214,6 +214,8 @@ class Detector:
 
     def __call__(self, images: Sequence[Image.Image]) -> list[sv.Detections]:
         """One batch of Pillow images -> each one's boxes, in its own upright pixels, before NMS."""
+        if not images:
+            return []
         upright = [ImageOps.exif_transpose(image) for image in images]
         pixels = torch.from_numpy(np.stack([to_pixels(image, self.image_size) for image in upright]))
         return self.detect(pixels, [image.size for image in upright])

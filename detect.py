@@ -1,14 +1,14 @@
 """Run a checkpoint on an image, a folder or a video, and write annotated copies and the boxes.
 
 python detect.py runs/both-42 street.jpg
-python detect.py runs/both-42 flight.mp4 --out flight --threshold 0.05 --tiles 2
+python detect.py runs/both-42 flight.mp4 --out flight --threshold 0.05
 python detect.py florence-community/Florence-2-base photos/    # not fine-tuned, so it gives its own names
 """
 
 import json
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
@@ -23,13 +23,14 @@ from tyro.conf import Positional
 import checkpoints
 import pictures
 import tiles
-from cli import Problem, one_line_errors, parse, progress, say
+from cli import Problem, one_line_errors, parse, progress, say, some
 from decode import to_pixels, to_rgb
 from evaluate import Predictor, check_merging, find_checkpoint
 from files import appearing
 from frames import crop, open_image, prefetch
 from layout import IMAGE_SUFFIXES, walk
 from parallel import Precision, processes
+from run_folder import stop_requests
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts")
 
@@ -106,7 +107,10 @@ class Job:
 
     def images(self, names: list[Path]) -> Iterator[dict[str, Any]]:
         def write(item: tuple[Path, Image.Image, sv.Detections]) -> dict[str, Any]:
-            pictures.save(draw(*item[1:]), self.out / item[0])
+            try:
+                pictures.save(draw(*item[1:]), self.out / item[0])
+            except Problem as problem:
+                self.failures.append(str(problem))
             return record(*item)
 
         return prefetch(write, detect_all(self.predict, self.read_images(names), self.threshold), self.predict.workers)
@@ -149,12 +153,39 @@ class Job:
 def find_inputs(source: Path) -> tuple[Path, list[Path]]:
     if source.is_file():
         return source.parent, [Path(source.name)]
-    names = [Path(*parts) for parts in walk(source) if parts[-1].lower().endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES)]
-    # An earlier output below the source is no input.
-    outputs = [Path(*parts[:-1]) for parts in walk(source) if parts[-1] == "detections.json" and parts[:-1]]
-    if names := [name for name in names if not any(map(name.is_relative_to, outputs))]:
-        return source, names
-    raise Problem(f"{source}: not an image, a video, or a folder that holds any")
+    files = [Path(*parts) for parts in walk(source)]
+    outputs = [name.parent for name in files if name.parent.name and is_our_json(source / name)]  # of earlier jobs
+    names = [name for name in files if name.suffix.lower() in IMAGE_SUFFIXES + VIDEO_SUFFIXES]
+    if not (names := [name for name in names if not any(map(name.is_relative_to, outputs))]):
+        raise Problem(f"{source}: not an image, a video, or a folder that holds any")
+    if skipped := sorted(set(files) - set(names)):
+        say(f"note: skipping earlier outputs and files of other kinds: {some(skipped)}")
+    return source, names
+
+
+def is_our_json(path: Path) -> bool:
+    if path.name != "detections.json":
+        return False
+    with path.open("rb") as file:
+        return file.read(16).split()[:2] == [b"[", b'{"file":']
+
+
+def write_records(path: Path, records: Iterable[dict[str, Any]]) -> Counter[str]:
+    """Write each as it comes, so that a long video needs no more memory than a short one. Ctrl-C keeps those so far."""
+    counts: Counter[str] = Counter()
+    with (
+        stop_requests() as signals,
+        appearing(path) as scratch,
+        scratch.open("w", encoding="utf-8", errors="backslashreplace") as file,
+    ):
+        file.write("[")
+        for each in records:
+            file.write(("," if counts else "") + "\n" + json.dumps(each, ensure_ascii=False))
+            counts.update(frames=1, boxes=len(each["detections"]), cut_off=each["cut_off"], stopped=len(signals))
+            if signals:
+                break
+        file.write("\n]\n")
+    return counts
 
 
 def output_folder(out: Path | None, source: Path) -> Path:
@@ -171,23 +202,20 @@ def output_folder(out: Path | None, source: Path) -> Path:
 def main() -> None:
     options = parse(Options)
     check_merging(options.tiles, options.nms, options.batch_size)
+    if not 0 <= options.threshold <= 1:
+        raise Problem("--threshold is a score, from 0 to 1")
     root, names = find_inputs(options.source)
     out = output_folder(options.out, options.source)
-    frames = boxes = cut_off = 0
-    with processes(options.device) as device, ExitStack() as stack:
+    with processes(options.device) as device:
         florence, processor = checkpoints.load(find_checkpoint(options.checkpoint))
         chosen = {key: getattr(options, key) for key in ("batch_size", "workers", "precision", "tiles", "nms")}
         job = Job(Predictor.of(florence.to(device), processor, None, False, **chosen), root, out, options.threshold)
-        file = stack.enter_context(stack.enter_context(appearing(out / "detections.json")).open("w", encoding="utf-8"))
-        file.write("[")  # written as it comes, so that a long video needs no more memory than a short one
-        for each in job.all(names):
-            file.write(("," if frames else "") + "\n" + json.dumps(each, ensure_ascii=False))
-            frames, boxes, cut_off = frames + 1, boxes + len(each["detections"]), cut_off + each["cut_off"]
-        file.write("\n]\n")
+        counts = write_records(out / "detections.json", job.all(names))
 
-    print(f"{boxes:,} boxes in {frames:,} images or frames: {out / 'detections.json'}")
-    if cut_off:
-        say(f"note: {cut_off:,} outputs were cut off at the length limit; --tiles makes room for more boxes")
+    print(f"{counts['boxes']:,} boxes in {counts['frames']:,} images or frames: {out / 'detections.json'}")
+    if counts["cut_off"]:
+        say(f"note: {counts['cut_off']:,} outputs were cut off at the length limit")
+    job.failures += ["stopped before the end"] * bool(counts["stopped"])
     for failure in job.failures:
         say(f"error: {failure}")
     sys.exit(1 if job.failures else 0)

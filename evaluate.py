@@ -54,6 +54,8 @@ class Predictor:
         """Uses a model as it was trained, but for those of `options` that are not None."""
         detector = Detector(florence, processor, classes, layers.encode)
         trained = {key: value for key, value in facts_of(florence).items() if key in ("tiles", "nms")}
+        if options.get("tiles") not in (None, trained_tiles := trained.get("tiles")) and trained_tiles:
+            say(f"note: it was trained with --tiles {trained_tiles}, and may do worse at another scale")
         loader = Loader(detector.image_size, cache, pin=florence.device.type == "cuda")
         return cls(detector, loader, **trained | {key: value for key, value in options.items() if value is not None})
 

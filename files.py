@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,7 +32,7 @@ def cannot_write(path: Path, error: Exception) -> Problem:
 def appearing(path: Path, writer: object = "") -> Iterator[Path]:
     """Yields a scratch path at which to write a file or a folder, which then takes `path`'s place by rename.
     Writers that may race for one path each give their own `writer`."""
-    scratch = path.with_name(f".{path.name}.{writer}partial")
+    scratch = path.with_name(f".{zlib.crc32(os.fsencode(path.name)):08x}{writer}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         remove(scratch)
@@ -47,7 +48,7 @@ def appearing(path: Path, writer: object = "") -> Iterator[Path]:
 
 def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
     with appearing(path) as scratch:
-        scratch.write_text(json.dumps(value, indent=indent, ensure_ascii=False) + "\n", encoding="utf-8")
+        scratch.write_text(json.dumps(value, indent=indent, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")
 
 
 def read_json(path: Path) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 import supervision as sv
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageEnhance
 
 import pictures
 import routing
@@ -105,13 +105,14 @@ def routing_by_count(result: dict[str, Any], title: str, path: Path) -> None:
     save(figure, path)
 
 
-def correct(found: sv.Detections, frame: Frame) -> np.ndarray:
-    """Which boxes match a true one of their class at IoU 0.5, each true box once, in the order given."""
+def matches(found: sv.Detections, frame: Frame) -> np.ndarray:
+    """For each box, the true one of its class that it matches at IoU 0.5, or -1. Earlier boxes choose first."""
     overlaps = sv.box_iou_batch(found.xyxy, frame.boxes) * (np.asarray(found.class_id)[:, None] == frame.labels)
-    hits = np.zeros(len(found), dtype=bool)
+    hits = np.full(len(found), -1)
     for box, row in enumerate(overlaps):
         if row.max(initial=0) >= 0.5:
-            hits[box], overlaps[:, row.argmax()] = True, 0
+            hits[box] = row.argmax()
+            overlaps[:, hits[box]] = 0
     return hits
 
 
@@ -125,6 +126,7 @@ def zoomed_comparison(frame: Frame, found: Mapping[str, sv.Detections], label: s
     window = np.tile(corner, 2) + [0, 0, side, side]
     image = to_rgb(decode_frame(frame))
     zoomed = image.resize((pictures.PANEL,) * 2, box=tuple(window * np.tile(image.size / size, 2)))
+    zoomed = ImageEnhance.Color(zoomed).enhance(0.35)  # so that the boxes are the brightest colours
 
     def with_boxes(picture: Image.Image, boxes: np.ndarray, colours: Sequence[str], title: str) -> Image.Image:
         pen = ImageDraw.Draw(picture := picture.copy())
@@ -140,6 +142,8 @@ def zoomed_comparison(frame: Frame, found: Mapping[str, sv.Detections], label: s
         with_boxes(zoomed, (frame.boxes - np.tile(corner, 2)) * zoom, ["white"] * len(frame.boxes), "ground truth")
     )
     for name, each in found.items():
-        colours = ["lime" if hit else "red" for hit in correct(each, frame)]
-        panels.append(with_boxes(zoomed, (each.xyxy - np.tile(corner, 2)) * zoom, colours, name))
+        hits = matches(each, frame)
+        missed = np.delete(frame.boxes, hits[hits >= 0], axis=0)
+        colours = ["white"] * len(missed) + ["lime" if hit >= 0 else "red" for hit in hits]
+        panels.append(with_boxes(zoomed, (np.vstack([missed, each.xyxy]) - np.tile(corner, 2)) * zoom, colours, name))
     return panels

@@ -24,7 +24,7 @@ import routing
 from cli import Problem, one_line_errors, parse, say
 from dataset import Data, by_view
 from evaluate import load_run_data
-from files import appearing, read_json
+from files import appearing, read_json, write_json
 from parallel import processes
 from results import FIGURES, Experiment, Study, routing_table
 from run_folder import Run
@@ -133,9 +133,7 @@ def add_figures(page: Page, study: Study, device: torch.device) -> None:
     ]
     if rows:
         page.parts.append("### Detections")
-        caption = (
-            f"The {study.last} frames with the most objects. Correct boxes are green and wrong ones red (IoU 0.5)."
-        )
+        caption = f"The {study.last} frames with the most objects. Green is correct, red is wrong, and white is missed."
         pictures.save(pictures.grid(rows), page.picture("detections", caption))
 
 
@@ -159,10 +157,21 @@ def main() -> None:
     if not by_data:
         raise Problem(f"{runs_dir}: it holds no finished run")
     studies = [Study(group) for group in by_data.values()]
-    outside = {path: read_json(path) for path in sorted(runs_dir.glob("*.json"))}
-    outside = {path: result for path, result in outside.items() if isinstance(result, dict) and "truth" in result}
+    outside = {}
+    for path in sorted(runs_dir.glob("*.json")):
+        try:
+            if isinstance(result := read_json(path), dict) and "truth" in result:
+                outside[path] = result
+        except Problem as problem:
+            left_out.append(str(problem))
     for path in (path for path, result in outside.items() if not any(study.split_of(result) for study in studies)):
         left_out.append(f"{path.name}: it was not scored on the ground truth of any table here")
+
+    # A table that this report lacks must not linger from the last one. A list says which files were ours.
+    written = runs_dir / "report" / ".written.json"
+    for name in read_json(written) if written.is_file() else []:
+        (written.parent / Path(name).name).unlink(missing_ok=True)
+    others = set(written.parent.glob("*"))
 
     parts = ["# CrossVL report", "Figures are in percent, as mean ± sample deviation over seeds."]
     with processes(options.device) as where:
@@ -189,6 +198,7 @@ def main() -> None:
             parts += page.parts
     if left_out:
         parts += ["## Left out", "\n".join(f"- {escape_markdown(line)}" for line in left_out)]
+    write_json(written, sorted(path.name for path in set(written.parent.glob("*")) - others))
     write_text(runs_dir / "report.md", "\n\n".join(parts) + "\n")
     for line in left_out:
         say(f"left out {line}")

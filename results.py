@@ -14,7 +14,7 @@ import routing
 from config import departures
 from cpa import PATHWAYS
 from files import read_json
-from run_folder import Run
+from run_folder import Run, binding
 from select_checkpoint import group_by_experiment, mean_and_std
 from tables import Table
 
@@ -56,18 +56,20 @@ class Experiment:
 
 
 class Study:
-    """The experiments on one data set. Settings that all of them share are left out of their names."""
+    """The experiments on one data set. Settings that most of them share are left out of their names."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self.experiments = [Experiment(group) for group in group_by_experiment(runs)]
-        first, *rest = [each for each in self.experiments if not each.untuned] or self.experiments
-        self.shared = {
-            k: v for k, v in first.changes.items() if k not in VARIED and all(e.changes.get(k) == v for e in rest)
-        }
+        trained = [each for each in self.experiments if not each.untuned] or self.experiments
+        # The study's own settings are those that most of its runs have, and a varied one only if all have it.
+        usual = [{k: v for k, v in each.changes.items() if k not in VARIED} for each in trained for _ in each.runs]
+        first = trained[0]
+        everywhere = {k: v for k, v in first.changes.items() if all(each.changes.get(k) == v for each in trained)}
+        self.shared = max(usual, key=usual.count) | everywhere
         for each in self.experiments:
-            each.changes = {
-                key: value for key, value in each.changes.items() if (key, value) not in self.shared.items()
-            }
+            own = binding(each.config["settings"])
+            keys = [key for key in each.changes | self.shared if own.get(key) != self.shared.get(key)]
+            each.changes = {key: own.get(key) for key in keys}
         self.experiments.sort(key=lambda each: (bool(each.changes), METHODS.index(each.method), each.name))
         self.main = [each for each in self.experiments if not each.changes]
         self.others = [each for each in self.experiments if each.changes]
@@ -108,26 +110,28 @@ class Study:
         ours = self.experiments[0].results[0]
         return next((s for s in self.splits if ours[s].get(self.view, {}).get("truth") == result["truth"]), None)
 
+    def baseline_of(self, experiment: Experiment) -> Experiment | None:
+        """The baseline that is most like it, among those from which it differs only in what experiments vary."""
+        baselines = [
+            base
+            for base in self.experiments
+            if base.method == "baseline" and base is not experiment
+            if base.changes.items() <= experiment.changes.items()
+            and set(experiment.changes) - VARIED <= set(base.changes)
+        ]
+        return max(baselines, key=lambda base: len(base.changes), default=None)
+
     def against_baseline(self) -> Table:
         rows = []
         for each in self.experiments:
-            settled = {key: value for key, value in each.changes.items() if key not in VARIED}
-            for base in self.experiments:
-                if base is not each and base.method == "baseline" and base.changes == settled:
-                    ours, theirs = (np.array(e.values(self.last, self.view), dtype=float) for e in (each, base))
-                    row = [
-                        each.name,
-                        f"{len(ours)}, {len(theirs)}",
-                        float(ours.mean() - theirs.mean()),
-                        None,
-                        None,
-                        None,
-                    ]
-                    if min(len(ours), len(theirs)) > 1 and (ours.std() or theirs.std()):
-                        test = stats.ttest_ind(ours, theirs, equal_var=False)
-                        row[3:] = *map(float, test.confidence_interval()), float(test.pvalue)
-                    rows.append(row)
-        return Table(["", "seeds of each", f"{self.last} mAP gain", "95% low", "95% high", "p"], rows)
+            if base := self.baseline_of(each):
+                ours, theirs = (np.array(e.values(self.last, self.view), dtype=float) for e in (each, base))
+                gain, interval = float(ours.mean() - theirs.mean()), list[float | None]([None] * 3)
+                if min(len(ours), len(theirs)) > 1 and (ours.std() or theirs.std()):
+                    test = stats.ttest_ind(ours, theirs, equal_var=False)
+                    interval = [*map(float, test.confidence_interval()), float(test.pvalue)]
+                rows.append([each.name, base.name, f"{len(ours)}, {len(theirs)}", gain, *interval])
+        return Table(["", "against", "seeds of each", f"{self.last} mAP gain", "95% low", "95% high", "p"], rows)
 
     def gaps(self) -> Table:
         header, rows = [""], [list[Any]([each.name]) for each in self.experiments]

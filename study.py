@@ -94,8 +94,10 @@ def main() -> None:
     names = list(EXPERIMENTS) if "all" in options.experiments else options.experiments
     if unknown := [name for name in names if name not in EXPERIMENTS]:
         raise Problem(f"no experiment is called {some(unknown)}; there are {', '.join(EXPERIMENTS)}")
-    if any(flag.split("=")[0] in ("--method", "--seed") for flag in flags) or (options.jobs or 1) < 1:
-        raise Problem("a study takes --experiments and --seeds in place of --method and --seed, and --jobs from 1")
+    if any(flag.split("=")[0] in ("--method", "--seed") for flag in flags):
+        raise Problem("a study takes --experiments and --seeds in place of --method and --seed")
+    if not names or not options.seeds or (options.jobs is not None and options.jobs < 1):
+        raise Problem("a study needs at least one experiment, one seed and one job")
 
     out = options.out or run_path(read_config([*flags, "--method", "baseline"])).parent
     commands = [[*flags, *EXPERIMENTS[name].split(), "--seed", str(seed)] for seed in options.seeds for name in names]

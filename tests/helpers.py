@@ -207,7 +207,13 @@ def write_paper_runs(folder):
         runs.append(folder / f"{method}-{seed}")
         result = protocol([8, 9, 10], {"val": ["aerial"], "test": ["aerial"]}, score)
         save_json(runs[-1] / "result.json", result | {"label": ""})
-        config = {"format": 1, "settings": Config(method, seed, ("MAVREC",)).settings(), "data": {}, "weights": ""}
+        config = {
+            "format": 1,
+            "settings": Config(method, seed, ("MAVREC",)).settings(),
+            "data": {},
+            "weights": "",
+            "label": "",
+        }
         save_json(
             runs[-1] / "config.json", config | {"kept_epochs": [8, 9, 10], "code": code_fingerprint(), "mavrec": True}
         )

@@ -1,6 +1,8 @@
 import json
+import os
 import re
 import shutil
+import signal
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from helpers import ROOT, call, refusal, train
 from PIL import Image
 
 import checkpoints
+import pictures
 from evaluate import Predictor
 
 
@@ -55,6 +58,21 @@ def test_nothing_is_overwritten_and_a_bad_file_stops_nothing(run, scenes, tmp_pa
     for out in (first, second):
         names = [record["file"] for record in json.loads((out / "detections.json").read_bytes())]
         assert names == ["a/1.png", "b/1.jpg", "b/1.png"] and all((out / name).is_file() for name in names)
+
+
+def test_odd_names_and_ctrl_c_lose_no_boxes(run, scenes, tmp_path, monkeypatch):
+    (tmp_path / "in/site").mkdir(parents=True)
+    (tmp_path / "in/site/detections.json").write_text('{"mine": 1}')
+    names = [os.fsdecode(b"caf\xe9.png"), "site/a.png", "x" * 250 + ".png"]
+    for name in names:
+        shutil.copy(scenes / "test/aerial/test_00000.png", tmp_path / "in" / name)
+    assert sorted(record["file"] for record in detect(run, tmp_path / "in", tmp_path / "all")) == names
+
+    real = pictures.save
+    monkeypatch.setattr(pictures, "save", lambda *args: (real(*args), signal.raise_signal(signal.SIGINT)))
+    with pytest.raises(SystemExit, match="1"):
+        detect(run, tmp_path / "in", tmp_path / "some", "--workers", 0)
+    assert len(json.loads((tmp_path / "some/detections.json").read_bytes())) == 1
 
 
 def test_video(run, scenes, tmp_path):

@@ -56,6 +56,23 @@ def test_other_settings_other_data_and_unfinished_runs_stay_apart(tmp_path):
     assert "both-789: not finished" in (tmp_path / "report.md").read_text("utf-8")
 
 
+def test_settings_of_a_whole_study_keep_its_main_table_and_no_table_lingers(tmp_path):
+    runs = write_paper_runs(tmp_path)
+    for run in runs:
+        config = json.loads((run / "config.json").read_bytes())
+        config["settings"] |= {"tiles": 2, "epochs": 10 if run == runs[0] else 20}
+        (run / "config.json").write_text(json.dumps(config))
+    (tmp_path / "notes.json").touch()
+    call("report", tmp_path)
+    assert list(rows_of(tmp_path / "report/main.csv")) == ["baseline", "cpa", "curriculum", "both"]
+    assert list(rows_of(tmp_path / "report/significance.csv")) == ["cpa", "curriculum", "both"]
+    assert list(rows_of(tmp_path / "report/ablations.csv")) == ["baseline, epochs=10"]
+    (tmp_path / "report/mine.csv").touch()
+    shutil.rmtree(runs[0])
+    call("report", tmp_path)
+    assert not (tmp_path / "report/ablations.csv").exists() and (tmp_path / "report/mine.csv").exists()
+
+
 def test_a_study_runs_reports_and_takes_another_detector(scenes, tmp_path):
     flags = [*QUICK, "--data", scenes, "--epochs", 2, "--keep", 1, "--seeds", 7, "--out", tmp_path]
     call("study", *flags, "--experiments", "both", "zero-shot")
@@ -107,7 +124,7 @@ def test_names_stay_text():
 
 def test_a_true_box_makes_only_one_guess_of_its_class_correct():
     found = sv.Detections(np.array([[0, 0, 10, 10.0]] * 3 + [[5, 5, 15, 15]]), class_id=np.array([1, 0, 0, 0]))
-    assert plots.correct(found, frame_with([0, 0, 10, 10], [0])).tolist() == [False, True, False, False]
+    assert plots.matches(found, frame_with([0, 0, 10, 10], [0])).tolist() == [-1, 0, -1, -1]
 
 
 def test_correlation_is_by_view_and_absent_for_a_constant():
