@@ -2,6 +2,7 @@
 
 import io
 import zlib
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
@@ -11,12 +12,18 @@ import numpy as np
 import supervision as sv
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from pycocotools.mask import iou
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from cli import figure, table
 from dataset import Frame
 
 FIGURES = ("mAP", "mAP50", "mAP75", "mAP_S", "mAP_M", "mAP_L")
 KINDS = ("paper", "scored")
+MAX_DETECTIONS = 100  # COCO's standard limit, for each image and class
+
+Row = dict[str, Any]  # a box, as pycocotools takes it
 
 
 def nms(found: sv.Detections, threshold: float, by_confidence: bool = False) -> sv.Detections:
@@ -34,7 +41,34 @@ def to_xywh(boxes: np.ndarray) -> list[list[float]]:
     return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]).tolist()
 
 
-def as_coco(rows: list[dict[str, Any]], images: int, classes: int) -> COCO:
+def regroup(truth: list[Row], guesses: list[Row]) -> tuple[list[Row], int]:
+    """Split crowded images into small ones, with the same mAP. Returns the guesses that count, and the new image count.
+
+    COCOeval tries every guess against every true box of its image and class, in Python, but boxes that overlap by
+    less than a half can never match. So each new image holds a few clusters of boxes that can.
+    """
+    cells: dict[tuple[int, int], tuple[list[Row], list[Row]]] = defaultdict(lambda: ([], []))
+    for row in truth:
+        cells[row["image_id"], row["category_id"]][0].append(row)
+    for rank, row in enumerate(sorted(guesses, key=lambda row: -row["score"])):  # ties keep the order given
+        cells[row["image_id"], row["category_id"]][1].append(row | {"score": -rank})
+
+    images: Counter[int] = Counter()  # so far, for each class
+    for (_, label), (true, guessed) in cells.items():
+        del guessed[MAX_DETECTIONS:]
+        parts = np.zeros(count := len(true) + len(guessed), dtype=int)
+        if len(true) * len(guessed) > 100:
+            overlaps = iou(*([row["bbox"] for row in rows] for rows in (guessed, true)), [r["iscrowd"] for r in true])
+            guess, box = np.nonzero(overlaps > 0.49)
+            links = coo_array((np.ones(len(box)), (box, len(true) + guess)), shape=(count, count))
+            parts = connected_components(links, directed=False)[1] // 6
+        for row, part in zip(true + guessed, parts.tolist(), strict=True):
+            row["image_id"] = images[label] + part
+        images[label] += int(parts.max()) + 1
+    return [row for _, guessed in cells.values() for row in guessed], max(images.values(), default=1)
+
+
+def as_coco(rows: list[Row], images: int, classes: int) -> COCO:
     for number, row in enumerate(rows, start=1):  # an id of 0 would read as "not matched"
         row["id"] = number
     coco = COCO()
@@ -67,9 +101,10 @@ def coco_map(
             strict=True,
         )
     ]
+    guesses, images = regroup(truth, guesses)
     with redirect_stdout(io.StringIO()):
-        coco = COCOeval(*(as_coco(rows, len(frames), len(classes)) for rows in (truth, guesses)), "bbox")
-        coco.params.maxDets = [100]  # the standard limit, without the recall figures at 1 and 10
+        coco = COCOeval(*(as_coco(rows, images, len(classes)) for rows in (truth, guesses)), "bbox")
+        coco.params.maxDets = [MAX_DETECTIONS]  # without the recall figures at 1 and 10
         coco.evaluate()
         coco.accumulate()
     precision = coco.eval["precision"][..., 0]  # [IoU thresholds, recalls, classes, sizes]; -1 is "no ground truth"

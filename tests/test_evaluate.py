@@ -1,4 +1,3 @@
-import copy
 import json
 
 import numpy as np
@@ -11,15 +10,15 @@ from pycocotools.cocoeval import COCOeval
 import metrics
 
 
-def noisy_case(seed):
+def noisy_case(seed, images=12, boxes=150):
     rng = np.random.default_rng(seed)
-    truth = coco_of([f"{i}.png" for i in range(12)], (640, 480))
+    truth = coco_of([f"{i}.png" for i in range(images)], (640, 480))
     truth["annotations"], results = [], []
-    for number, box in enumerate(metrics.to_xywh(random_boxes(rng, 150, (640, 480))), 1):
-        where = {"image_id": int(rng.integers(1, 13)), "category_id": int(rng.integers(1, 3))}
+    for number, box in enumerate(metrics.to_xywh(random_boxes(rng, boxes, (640, 480))), 1):
+        where = {"image_id": int(rng.integers(1, images + 1)), "category_id": int(rng.integers(1, 3))}
         crowd = int(number % 20 == 0)
         truth["annotations"].append(where | {"id": number, "bbox": box, "area": box[2] * box[3], "iscrowd": crowd})
-        results.append(where | {"bbox": np.abs(box + rng.normal(0, 4, 4)).tolist(), "score": rng.random()})
+        results.append(where | {"bbox": np.abs(box + rng.normal(0, 4, 4)).tolist(), "score": round(rng.random(), 1)})
     return truth, results
 
 
@@ -33,15 +32,17 @@ def score(folder, truth, results, *flags):
     return json.loads(call("evaluate", *files, "--json", *flags))
 
 
+@pytest.mark.parametrize("images, boxes", [(12, 150), (4, 300), (2, 500)])  # the last passes the limit of 100
 @pytest.mark.parametrize("seed", range(3))
-def test_figures_are_those_of_pycocotools(tmp_path, seed):
-    truth, results = noisy_case(seed)
+def test_figures_are_those_of_pycocotools(tmp_path, seed, images, boxes):
+    truth, results = noisy_case(seed, images, boxes)
+    results = results[boxes // 10 :] + results[-boxes // 10 :]  # some missed, and some twice
     ours = score(tmp_path, truth, results)
     for kind, rows in {"scored": results, "paper": [row | {"score": 1} for row in results]}.items():
         coco = COCO(tmp_path / "a.json")
-        plain = COCOeval(coco, coco.loadRes(copy.deepcopy(rows)), "bbox")
+        plain = COCOeval(coco, coco.loadRes([dict(row) for row in rows]), "bbox")
         plain.evaluate(), plain.accumulate(), plain.summarize()
-        assert [ours[kind][key] for key in metrics.FIGURES] == pytest.approx(100 * plain.stats[:6])
+        assert [ours[kind][key] for key in metrics.FIGURES] == pytest.approx(100 * plain.stats[:6], abs=1e-9)
         assert np.mean(list(ours[kind]["per_class"].values())) == pytest.approx(ours[kind]["mAP"])
 
 

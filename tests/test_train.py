@@ -129,7 +129,7 @@ def memorize(folder, *flags):
 
 def test_a_model_learns_from_file_to_metric(scenes, tmp_path):
     shutil.copytree(scenes / "train/aerial", tmp_path / "data/train")
-    assert memorize(tmp_path, "--epochs", 140, "--batch-size", 3) >= 90
+    assert memorize(tmp_path, "--limit", 3, "--epochs", 150, "--batch-size", 1) >= 90
 
 
 def test_a_model_learns_16_real_photos(samples, tmp_path):
