@@ -74,9 +74,10 @@ CASES = {
     "train_384": Case("train", 384, 6),
     "train_768": Case("train", 768, 2),
     "train_384_sparse": Case("train", 384, 2, sparse=True),
-    "train_384_checkpointing": Case("train", 384, 2, checkpointing=True),
+    "train_768_checkpointing": Case("train", 768, 2, checkpointing=True),
     "train_384_paper_recipe": Case("train", 384, 2, paper=True),
     "detect": Case("detect", 768, 16),
+    "detect_384": Case("detect", 384, 8),
     "detect_384_sparse": Case("detect", 384, 16, sparse=True),
     "detect_384_paper_recipe": Case("detect", 384, 2, paper=True),
 }

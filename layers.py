@@ -190,7 +190,12 @@ def encode(
     return visual, memory.view(embeds.shape)
 
 
-def token_losses(head: Any, hidden: Tensor, targets: Tensor) -> Tensor:
-    """The exact cross-entropy over the whole vocabulary [T], in chunks, so that the logits never exist all at once."""
+def token_losses(head: Any, hidden: Tensor, targets: Tensor, checkpointing: bool) -> Tensor:
+    """The exact cross-entropy over the whole vocabulary [T]. In chunks, the backward pass keeps one vocabulary-wide
+    tensor and not several, and with checkpointing none."""
+
+    def losses(states: Tensor, wanted: Tensor) -> Tensor:
+        return F.cross_entropy(head(states).float(), wanted, reduction="none")
+
     chunks = zip(hidden.split(512), targets.split(512), strict=True)
-    return torch.cat([F.cross_entropy(head(states).float(), wanted, reduction="none") for states, wanted in chunks])
+    return torch.cat([run(losses, checkpointing, *chunk) for chunk in chunks])

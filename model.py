@@ -90,7 +90,8 @@ class CrossVL(nn.Module):
         """`detection`, the loss of each token [T], and CPA's outputs for each image. Nothing is averaged or weighted
         here, since only the optimizer step knows how many tokens and images it holds."""
         visual, text = self.features(batch)
-        out = {"detection": layers.token_losses(self.florence.lm_head, text, self.on_device(batch.targets))}
+        targets = self.on_device(batch.targets)
+        out = {"detection": layers.token_losses(self.florence.lm_head, text, targets, self.checkpointing)}
         if self.cpa is not None:  # last, so that its dropout leaves the backbone's random numbers as they were
             out |= self.cpa(visual, *self.padded(text, batch.lengths))
         return out

@@ -115,7 +115,7 @@ def train(config: Config, run: Run, record: dict[str, Any], loaded: Data, device
     state: dict[str, Any] = {"net": net, "optimizer": optimizer, "scaler": scaler}
     plan = {"steps": schedule.steps, "warmup_steps": schedule.warmup, "kept_epochs": schedule.kept_epochs}
     done = run.begin(record | plan, state)
-    wrapped = DistributedDataParallel(net, broadcast_buffers=False, gradient_as_bucket_view=True) if WORLD > 1 else net
+    wrapped = DistributedDataParallel(net, gradient_as_bucket_view=True) if WORLD > 1 else net
     if not config.epochs and LEADER:
         save_checkpoint(run.checkpoint(0))
 

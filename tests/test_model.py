@@ -87,6 +87,14 @@ def test_checkpointing_replays_dropout_and_covers_davit():
     assert calls == [False, True, True]
 
 
+def test_checkpointing_keeps_no_logits():
+    net, processor = make_net(checkpointing=True)
+    widths = set()
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: (widths.update(t.shape), t)[1], lambda t: t):
+        net(Batch.of(*random_examples(processor, [3, 8])))
+    assert widths and net.florence.lm_head.out_features not in widths
+
+
 def test_saving_memory_repeats_no_matrix_product():
     linear, x = torch.nn.Linear(64, 64), torch.randn(8192, 64, requires_grad=True)
     with FlopCounterMode(display=False) as counter:

@@ -323,10 +323,11 @@ def test_real_kills_at_many_points_change_nothing(scenes, tmp_path):
     assert steps_of(tmp_path / "killed") == steps_of(tmp_path / "whole")  # with the loss scale, and each step once
 
 
-@pytest.mark.parametrize("flags", [["--gradient-checkpointing"], ["--lora", 2]])
+@pytest.mark.parametrize("flags", [["--gradient-checkpointing", "--limit", 17], ["--lora", 2, "--limit", 15]])
 def test_two_processes_take_the_same_steps_as_one(scenes, tmp_path, flags):
-    # 17 images: the last step leaves the second process with none. single-path has no dropout to differ by rank.
-    flags = [*flags, "--method", "cpa", "--single-path", "--limit", 17, "--epochs", 2, "--eps", 1e-3]
+    # The last step leaves the second process no image (17), or fewer micro-batches than the first (15).
+    # single-path has no dropout to differ by rank.
+    flags = [*flags, "--method", "cpa", "--single-path", "--epochs", 2, "--eps", 1e-3]
     flags += ["--batch-size", 1, "--accumulation", 4, "--eval-batch-size", 2]
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
     two = spawn(*torchrun, "train.py", *QUICK, "--data", scenes, "--out", tmp_path / "two", *flags)
