@@ -55,7 +55,8 @@ def fingerprint(name: str) -> str:
 def load(name: str) -> tuple[Any, Any]:
     """A folder or a hub name -> Florence-2, in fp32 and eval mode, and its processor."""
     folder = locate(name)
-    if not (folder / "config.json").is_file() or read_json(folder / "config.json").get("model_type") != "florence2":
+    saved = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    if saved.get("model_type") != "florence2":
         raise Problem(f"{name}: not a Florence-2 checkpoint; its config.json is missing or is another model's")
     if not any((folder / file).is_file() for file in ("tokenizer.json", "vocab.json")):
         raise Problem(f"{name}: it has no tokenizer; save the processor into this folder too")
@@ -63,9 +64,9 @@ def load(name: str) -> tuple[Any, Any]:
     options: Any = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
     network: Any = transformers.Florence2ForConditionalGeneration
     try:
-        if microsoft.is_original(original := read_json(folder / "config.json")):
+        if microsoft.is_original(saved):
             processor = tiny.make_processor(microsoft.convert_tokenizer(folder))
-            config = microsoft.convert_config(original, processor.tokenizer)
+            config = microsoft.convert_config(saved, processor.tokenizer)
             weights = microsoft.convert_weights(folder, config.text_config.vocab_size)
             florence, report = network.from_pretrained(None, config=config, state_dict=weights, **options)
         else:

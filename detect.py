@@ -23,14 +23,13 @@ from tyro.conf import Positional
 import checkpoints
 import pictures
 import tiles
-from cli import Problem, one_line_errors, parse, progress, say, some
+from cli import Problem, one_line_errors, parse, progress, say, some, stop_requests
 from decode import to_pixels, to_rgb
-from evaluate import Predictor, check_merging, find_checkpoint
+from evaluate import Predictor, check_merging, find_checkpoint, predictor_flags
 from files import appearing
 from frames import crop, open_image, prefetch
 from layout import IMAGE_SUFFIXES, walk
 from parallel import Precision, processes
-from run_folder import stop_requests
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts")
 
@@ -208,8 +207,12 @@ def main() -> None:
     out = output_folder(options.out, options.source)
     with processes(options.device) as device:
         florence, processor = checkpoints.load(find_checkpoint(options.checkpoint))
-        chosen = {key: getattr(options, key) for key in ("batch_size", "workers", "precision", "tiles", "nms")}
-        job = Job(Predictor.of(florence.to(device), processor, None, False, **chosen), root, out, options.threshold)
+        job = Job(
+            Predictor.of(florence.to(device), processor, None, False, **predictor_flags(options)),
+            root,
+            out,
+            options.threshold,
+        )
         counts = write_records(out / "detections.json", job.all(names))
 
     print(f"{counts['boxes']:,} boxes in {counts['frames']:,} images or frames: {out / 'detections.json'}")

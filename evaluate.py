@@ -84,6 +84,11 @@ class Predictor:
         ]
 
 
+def predictor_flags(options: Any) -> dict[str, Any]:
+    """The flags that evaluate.py and detect.py both pass to `Predictor.of`."""
+    return {key: getattr(options, key) for key in ("batch_size", "workers", "precision", "tiles", "nms")}
+
+
 def check_merging(tiles: int | None, nms: float | None, batch_size: int) -> None:
     if not 1 <= (1 if tiles is None else tiles) <= 16 or not 0 <= (nms or 0) <= 1 or batch_size < 1:
         raise Problem("--tiles must be from 1 to 16, --nms from 0 to 1, and a batch size at least 1")
@@ -203,8 +208,7 @@ def score_checkpoint(name: str, options: Options, device: torch.device) -> dict[
         say(f"note: the checkpoint was not trained on {some(unknown)}, which will score 0")
     loaded.classes += [label for label in trained if label not in loaded.classes]
 
-    chosen = {key: getattr(options, key) for key in ("batch_size", "workers", "precision", "tiles", "nms")}
-    predict = Predictor.of(florence.to(device), processor, trained, options.cache, **chosen)
+    predict = Predictor.of(florence.to(device), processor, trained, options.cache, **predictor_flags(options))
     return assess(predict, views[options.view or min(views)], loaded, options.split, options.out)
 
 

@@ -5,7 +5,6 @@ import json
 import os
 import pickle
 import re
-import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
@@ -46,18 +45,6 @@ def code_fingerprint() -> dict[str, str]:
             hashes[file.name] = hashlib.sha256(source.encode()).hexdigest()[:16]
             names += re.findall(r"^\s*(?:from|import) (\w+)", source, re.MULTILINE)
     return hashes
-
-
-@contextmanager
-def stop_requests() -> Iterator[list[int]]:
-    """Collects Ctrl-C and SIGTERM in a list, so that the loop can finish its step and save before it stops."""
-    received: list[int] = []
-    before = {n: signal.signal(n, lambda number, _: received.append(number)) for n in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 class Run:

@@ -18,9 +18,8 @@ from typing import Any
 
 import torch
 
-from cli import Problem, one_line_errors, parse, say, some
+from cli import Problem, one_line_errors, parse, say, some, stop_requests
 from config import read_config, run_name, run_path
-from run_folder import stop_requests
 
 EXPERIMENTS = {
     "baseline": "--method baseline",

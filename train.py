@@ -26,7 +26,7 @@ import data
 import demo
 import tiles
 from batches import Examples, Step
-from cli import LEADER, one_line_errors, say
+from cli import LEADER, one_line_errors, say, stop_requests
 from config import Config, read_config, run_path
 from cpa import CPA, SinglePath
 from dataset import Data, subset
@@ -36,7 +36,7 @@ from frames import prefetch
 from model import CrossVL
 from monitor import Monitor
 from parallel import RANK, WORLD, autocast, gather, processes
-from run_folder import Run, stop_requests
+from run_folder import Run
 from schedule import Schedule
 from select_checkpoint import as_text, select
 
