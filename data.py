@@ -137,11 +137,14 @@ def check_for_training(dataset: Dataset, needs_pairs: bool) -> None:
 class Step:
     number: int  # from 0
     batches: list[Batch]  # this process's share
-    views: list[str]  # of this process's images, in order
     images: int  # in all processes
     tokens: int  # in all processes
     pair_share: float = 0.0
     stand_in: bool = False  # this process has no image, and runs one only to keep in step
+
+    @property
+    def views(self) -> list[str]:
+        return [view for batch in self.batches for view in batch.views]
 
 
 class BatchLoader:
@@ -199,7 +202,7 @@ class BatchLoader:
         targets = []
         for place, image in enumerate(images):
             targets.append(self.target(image, None if changes is None else changes[place]))
-        step = Step(number, [], [], images=len(images), tokens=sum(map(len, targets)))
+        step = Step(number, [], images=len(images), tokens=sum(map(len, targets)))
         step.pair_share = pair_share(images, self.pair_set)
 
         mine = [place for place in range(len(images)) if place // share % WORLD_SIZE == RANK]
@@ -210,7 +213,6 @@ class BatchLoader:
             if changes is not None:
                 batch.changes = torch.from_numpy(changes[places]).float()
             step.batches.append(batch)
-            step.views += batch.views
         return step
 
     def notes(self, frames_to_cache: int) -> list[str]:

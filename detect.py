@@ -54,7 +54,7 @@ def detect_in_media(
     """Yield a record for each image or frame, once `writer` has saved it."""
 
     def shrink(image: Image.Image) -> Parts:
-        return tiles.resized(image, predictor.tiles, predictor.detector.image_size)
+        return tiles.resized(image, predictor.detector.tiles, predictor.detector.image_size)
 
     def detect(images: Iterable[Parts], count: int | None) -> Iterator[sv.Detections]:
         for found in predictor.stream(chain.from_iterable(images), count):

@@ -193,14 +193,14 @@ class Predictor:
         cache: bool,
         classes: Sequence[str] | None = None,
     ) -> None:
-        trained = recorded_settings(florence)
         self.options = options
-        self.tiles: int = options.tiles or trained.get("tiles", 1)
-        self.nms_iou: float = trained.get("nms", NMS_IOU) if options.nms is None else options.nms
-        if trained.get("tiles", self.tiles) != self.tiles:
-            say(f"note: it was trained with --tiles {trained['tiles']}, and may do worse otherwise")
         dtype = compute_dtype(options.precision, florence.device)
         self.detector = Detector(florence, processor, classes, layers.encode, dtype)
+        self.detector.tiles = options.tiles or self.detector.tiles
+        trained = recorded_settings(florence)
+        if trained.get("tiles", self.detector.tiles) != self.detector.tiles:
+            say(f"note: it was trained with --tiles {trained['tiles']}, and may do worse otherwise")
+        self.nms_iou: float = trained.get("nms", NMS_IOU) if options.nms is None else options.nms
         on_gpu = florence.device.type == "cuda"
         self.cache = FrameCache(self.detector.image_size, cache, pin_memory=on_gpu)
 
@@ -211,7 +211,7 @@ class Predictor:
             return self.cache.load(image), image.size
 
         mine = frames[RANK::WORLD_SIZE]
-        images = prefetch(load, with_tiles(mine, self.tiles), self.options.workers)
+        images = prefetch(load, with_tiles(mine, self.detector.tiles), self.options.workers)
         results = progress(self.stream(images, len(mine)), "detecting", total=len(mine))
         detections: list[Any] = [None] * len(frames)
         for rank, its_results in enumerate(gather(list(results))):
@@ -223,12 +223,12 @@ class Predictor:
     ) -> Iterator[sv.Detections]:
         """Each frame's pixels and size, followed by its tiles' -> its boxes after NMS, in order.
         `frames` is about how many there are, if that is known."""
-        per_frame = len(tiles.windows(self.tiles))
+        per_frame = len(tiles.windows(self.detector.tiles))
         count = None if frames is None else frames * per_frame
         options = self.options
         rows, compile = fit_to_job(self.detector, count, options.batch_size, options.compile)
-        for found in self.detector.stream(images, self.tiles, rows, compile):
-            yield nms(found, self.nms_iou, by_confidence=self.tiles > 1)
+        for found in self.detector.stream(images, rows, compile):
+            yield nms(found, self.nms_iou, by_confidence=per_frame > 1)
 
     def labelled(self, frames: Sequence[Frame], classes: Sequence[str]) -> list[sv.Detections]:
         """With a data set's own labels. `metadata["unmatched"]` has the names that fit none."""
@@ -373,9 +373,8 @@ def score_checkpoint(name: str, options: Options, device: torch.device) -> dict[
     if options.explain:
         scored = [Scored(views.pop(view), detections, dataset.classes)]
         for frames in [] if options.view else views.values():
-            scored.append(
-                Scored(frames, predictor.labelled(frames, dataset.classes), dataset.classes)
-            )
+            found = predictor.labelled(frames, dataset.classes)
+            scored.append(Scored(frames, found, dataset.classes))
         title = f"{result['label']} {Path(name).name}, {options.split} {view}"
         if MAIN_PROCESS:
             result |= explain.write_page(options.explain, title, *scored)

@@ -258,7 +258,7 @@ def watch(
 ) -> dict[str, Any]:
     """The loss and mAP on a few validation frames. They are a sign of life, and select nothing."""
     detector, options = predictor.detector, predictor.options
-    images = with_tiles(frames, predictor.tiles)
+    images = with_tiles(frames, detector.tiles)
     loader = BatchLoader(images, detector.vocabulary, detector.max_length, predictor.cache)
     mine = range(RANK, len(images), WORLD_SIZE)
     total = 0.0

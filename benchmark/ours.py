@@ -43,7 +43,7 @@ def training(
 
     images = case.accumulation * len(batch.lengths)
     tokens = case.accumulation * len(batch.targets)
-    step = Step(0, [batch] * case.accumulation, ["aerial"] * images, images, tokens)
+    step = Step(0, [batch] * case.accumulation, images, tokens)
     return partial(train_step, net, step, optimizer, scaler, config)
 
 

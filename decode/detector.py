@@ -102,24 +102,16 @@ class Detector:
                 yield from tiles.resized(upright, self.tiles, self.image_size)
 
         rows = min(len(images) * len(tiles.windows(self.tiles)), self.rows_that_fit())
-        detections = list(self.stream(parts(), self.tiles, max(1, rows)))
+        detections = list(self.stream(parts(), max(1, rows)))
         if self.nms_iou is None:
             return detections
         return [nms(found, self.nms_iou, by_confidence=self.tiles > 1) for found in detections]
 
-    def detect(self, pixels: Tensor, sizes: Sequence[Size]) -> list[sv.Detections]:
-        """uint8 [B, H, W, 3] -> each image's boxes, scaled to its size in `sizes`."""
-        outputs = self.generate(self.read(pixels), rows=min(len(pixels), self.rows_that_fit()))
-        detections = []
-        for output, size in zip(outputs, sizes, strict=True):
-            detections.append(self.vocabulary.parse(output, size))
-        return detections
-
     def stream(
-        self, images: Iterator[tuple[np.ndarray, Size]], n: int, rows: int, compile: bool = False
+        self, images: Iterator[tuple[np.ndarray, Size]], rows: int, compile: bool = False
     ) -> Iterator[sv.Detections]:
         """Any number of uint8 [H, W, 3], each with the size to scale its boxes to and followed by
-        its n x n tiles -> each one's boxes, in order. `rows` are decoded at a time."""
+        its tiles -> each one's boxes, in order. `rows` are decoded at a time."""
         sizes: deque[Size] = deque()
 
         def memories() -> Iterator[Tensor]:
@@ -134,9 +126,9 @@ class Detector:
         outputs = self.generate(memories(), rows, compile)
         for output in outputs:
             size = sizes[0]
-            parts = [output, *islice(outputs, len(tiles.windows(n)) - 1)]
+            parts = [output, *islice(outputs, len(tiles.windows(self.tiles)) - 1)]
             found = [self.vocabulary.parse(part, sizes.popleft()) for part in parts]
-            yield tiles.join(found, size, n) if n > 1 else found[0]
+            yield tiles.join(found, size, self.tiles) if self.tiles > 1 else found[0]
 
     @torch.no_grad()
     def read(self, pixels: Tensor) -> Tensor:

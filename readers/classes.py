@@ -1,12 +1,38 @@
-"""--classes: keep, rename and merge a data set's classes."""
+"""A data set's classes: those of its files, and what --classes keeps, renames and merges."""
 
 import zlib
 from collections.abc import Sequence
 
 import numpy as np
 
-from readers.frames import Categories, Dataset, in_alphabetical_order
+from readers.frames import Annotations, Categories, Dataset, in_alphabetical_order
 from runtime.cli import Problem, first_few
+
+MAX_CLASSES = 2000
+MAX_NAME_LENGTH = 200
+
+
+def class_names(sources: Sequence[Annotations]) -> list[str]:
+    """The names that have a box anywhere, in alphabetical order. Ids differ between files."""
+    names: set[str] = set()
+    for annotations in sources:
+        path = annotations.path
+        labels = set()
+        for frame in annotations.frames:
+            labels.update(frame.labels.tolist())
+        if not labels:
+            raise Problem(f"{path}: it has no boxes; if this split is unlabelled, move it away")
+
+        for label, name in enumerate(annotations.categories):
+            if label not in labels:
+                continue
+            if not name.strip() or len(name) > MAX_NAME_LENGTH:
+                cause = f"is blank or over {MAX_NAME_LENGTH} characters"
+                raise Problem(f"{path}: the class '{name[:30]}' {cause}")
+            names.add(name)
+        if len(names) > MAX_CLASSES:
+            raise Problem(f"{path}: {len(names):,} classes, and the limit is {MAX_CLASSES:,}")
+    return in_alphabetical_order(names)
 
 
 def new_names(choices: Sequence[str], classes: Sequence[str]) -> dict[str, str]:

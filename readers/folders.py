@@ -10,8 +10,9 @@ import numpy as np
 
 from readers.box_checks import check_boxes, check_sizes, clip_boxes
 from readers.checks import check_classes, check_images
+from readers.classes import class_names
 from readers.coco import find_coco
-from readers.frames import RULES, SPLITS, Annotations, Dataset, in_alphabetical_order
+from readers.frames import RULES, SPLITS, Annotations, Dataset
 from readers.layout import IMAGE_SUFFIXES, Tree
 from readers.visdrone import find_visdrone
 from readers.voc import find_voc
@@ -19,8 +20,6 @@ from readers.words import split_of_root, view_of
 from readers.yolo import find_yolo
 from runtime.cli import Problem
 
-MAX_CLASSES = 2000
-MAX_NAME_LENGTH = 200
 READERS = [find_coco, find_voc, find_yolo, find_visdrone]  # in order of precedence
 TEXT_INPUTS = (".txt", ".xml", ".yaml", ".yml", ".data", ".names")
 
@@ -38,11 +37,7 @@ def read_folders(
         inputs = tree.ending(*TEXT_INPUTS, *IMAGE_SUFFIXES) + tree.coco_files
         dataset.files += map(tree.path, inputs)
 
-    for annotations in list(sources):
-        has_boxes = any(len(frame.boxes) for frame in annotations.frames)
-        if annotations.split == "test" and not has_boxes:
-            dataset.notes.append(f"{annotations.path}: it has no boxes, so it is left out")
-            sources.remove(annotations)
+    sources = without_unlabelled_tests(sources, dataset.notes)
     dataset.classes = class_names(sources)
     given = {annotations.split for annotations in sources}
     if "val" not in given:  # readers/holdout.py then takes them from train
@@ -57,22 +52,42 @@ def read_folders(
 
     sources = downloaded(sources, dataset.notes)
     sources = [annotations for annotations in sources if annotations.split in needed]
-    if rules == 1:  # every frame and every box counted
-        for annotations in sources:
-            for frame in annotations.frames:
-                frame.labelled = True
-                frame.difficult[:] = False
+    sources.sort(key=lambda annotations: SPLITS.index(annotations.split))
+    dataset.notes += check_frames(sources, rules)
     for annotations in sources:
-        dataset.notes += leave_out_unlabelled(annotations)
-    check_images(sources)
-    for annotations in sorted(sources, key=lambda annotations: SPLITS.index(annotations.split)):
-        if rules > 1:
-            dataset.notes += check_sizes(annotations)
-            check_boxes(annotations)
-        dataset.notes += clip_boxes(annotations)
         add_frames(dataset, str(annotations.split), annotations)
     dataset.notes += check_classes(dataset)
     return dataset
+
+
+def check_frames(sources: list[Annotations], rules: int) -> list[str]:
+    """Keep the labelled frames, open their images, and clip their boxes. Returns the notes."""
+    notes = []
+    for annotations in sources:
+        if rules == 1:  # every frame and every box counted
+            for frame in annotations.frames:
+                frame.labelled = True
+                frame.difficult[:] = False
+        notes += leave_out_unlabelled(annotations)
+    check_images(sources)
+    for annotations in sources:
+        if rules > 1:
+            notes += check_sizes(annotations)
+            check_boxes(annotations)
+        notes += clip_boxes(annotations)
+    return notes
+
+
+def without_unlabelled_tests(sources: list[Annotations], notes: list[str]) -> list[Annotations]:
+    """A benchmark often publishes its test images without their boxes."""
+    kept = []
+    for annotations in sources:
+        has_boxes = any(len(frame.boxes) for frame in annotations.frames)
+        if annotations.split == "test" and not has_boxes:
+            notes.append(f"{annotations.path}: it has no boxes, so it is left out")
+        else:
+            kept.append(annotations)
+    return kept
 
 
 def downloaded(sources: list[Annotations], notes: list[str]) -> list[Annotations]:
@@ -150,29 +165,6 @@ def read_tree(tree: Tree, view: str | None) -> list[Annotations]:
         for frame in annotations.frames:
             frame.view = view or (frame.view if all_have_views else roots_view)
     return sources
-
-
-def class_names(sources: Sequence[Annotations]) -> list[str]:
-    """The names that have a box anywhere, in alphabetical order. Ids differ between files."""
-    names: set[str] = set()
-    for annotations in sources:
-        path = annotations.path
-        labels = set()
-        for frame in annotations.frames:
-            labels.update(frame.labels.tolist())
-        if not labels:
-            raise Problem(f"{path}: it has no boxes; if this split is unlabelled, move it away")
-
-        for label, name in enumerate(annotations.categories):
-            if label not in labels:
-                continue
-            if not name.strip() or len(name) > MAX_NAME_LENGTH:
-                cause = f"is blank or over {MAX_NAME_LENGTH} characters"
-                raise Problem(f"{path}: the class '{name[:30]}' {cause}")
-            names.add(name)
-        if len(names) > MAX_CLASSES:
-            raise Problem(f"{path}: {len(names):,} classes, and the limit is {MAX_CLASSES:,}")
-    return in_alphabetical_order(names)
 
 
 def add_frames(dataset: Dataset, split: str, annotations: Annotations) -> None:

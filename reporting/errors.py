@@ -43,11 +43,9 @@ def judge(frame: Frame, found: sv.Detections) -> np.ndarray:
         NOTHING_THERE: other.max(1) <= BACKGROUND,
     }
     guesses = np.zeros(len(found), GUESS)
-    guesses["label"], guesses["score"], guesses["box"] = (
-        found.class_id,
-        found.confidence,
-        found.xyxy,
-    )
+    guesses["label"] = found.class_id
+    guesses["score"] = found.confidence
+    guesses["box"] = found.xyxy
     guesses["iou"] = own.max(1)
     guesses["kind"] = kind = np.select(list(rules.values()), list(rules), BOTH)
     place_among_wanted = np.append(np.cumsum(frame.wanted) - 1, -1)
@@ -97,13 +95,10 @@ class Scored:
         scores = self.guesses["score"]
         last_of_its_score = np.flatnonzero(np.diff(scores, append=-np.inf))
         found = np.cumsum(self.guesses["kind"] == CORRECT)[last_of_its_score]
-        tries, truths = last_of_its_score + 1, max(1, len(self.truths))
-        return (
-            scores[last_of_its_score],
-            found / tries,
-            found / truths,
-            2 * found / (tries + truths),
-        )
+        tries = last_of_its_score + 1
+        truths = max(1, len(self.truths))
+        f1 = 2 * found / (tries + truths)
+        return scores[last_of_its_score], found / tries, found / truths, f1
 
     def best_threshold(self) -> float | None:
         thresholds, _, _, f1 = self.f1_curve()

@@ -54,9 +54,8 @@ def error_table(scored: Scored) -> Table:
     rows = []
     as_it_is, counts = scored.map50(), scored.counts()
     for kind, (name, meaning) in enumerate(zip(ERRORS, MEANINGS, strict=True), start=1):
-        rows.append(
-            [f"{name}: {meaning}", counts[name], max(0, scored.map50(kind) - as_it_is) + 0.0]
-        )
+        cost = max(0.0, scored.map50(kind) - as_it_is)
+        rows.append([f"{name}: {meaning}", counts[name], cost])
     return Table(["error", "count", "mAP50 that it costs"], rows)
 
 

@@ -102,9 +102,8 @@ class Page:
             title = "Vision-only detectors, as the paper cites them"
             self.table("vision-only", title, NOT_COMPARABLE, results.vision_only())
         table = significance.as_table(comparisons, study)
-        self.table(
-            "significance", "Against the baseline, and a fork against its parent", INTERVALS, table
-        )
+        title = "Against the baseline, and a fork against its parent"
+        self.table("significance", title, INTERVALS, table)
         verdicts = [escape_markdown(significance.verdict(each, study)) for each in comparisons]
         if verdicts:
             self.paragraphs.append("\n".join(f"- {verdict}" for verdict in verdicts))

@@ -105,10 +105,8 @@ def stability(study: Study) -> Table:
             row["variance ratio"] = ratio and ratio**2
 
         drops = []
-        on_val, on_test = (
-            experiment.values("val", study.view),
-            experiment.values("test", study.view),
-        )
+        on_val = experiment.values("val", study.view)
+        on_test = experiment.values("test", study.view)
         for val, test in zip(on_val, on_test, strict=True):
             if test is not None:
                 drops.append(val - test)

@@ -56,11 +56,12 @@ def score_notes(results: Results) -> list[str]:
             share = f"{result['cut_off']} of {result['images']}"
             notes.append(f"note: {name}: {share} outputs were cut off at the length limit")
         if "unmatched" in result:
-            boxes, names = result["unmatched"]["boxes"], list(result["unmatched"]["commonest"])
-            examples = (
-                f", such as {first_few([ascii(each[:30]) for each in names[:3]])}" if names else ""
-            )
-            notes.append(f"note: {name}: {boxes:,} boxes had names that match no class{examples}")
+            unmatched = result["unmatched"]
+            note = f"note: {name}: {unmatched['boxes']:,} boxes had names that match no class"
+            examples = [ascii(each[:30]) for each in unmatched["commonest"]][:3]
+            if examples:
+                note += f", such as {first_few(examples)}"
+            notes.append(note)
         if "mAP_uncapped" in result["paper"]:
             uncapped = [f"{two_decimals(result[kind]['mAP_uncapped'])} ({kind})" for kind in KINDS]
             cap = "COCO counts 100 boxes of a class in an image, and some have more"

@@ -320,6 +320,10 @@ def generate(detector, pixels, rows=None, compile=False):
     return list(detector.generate(detector.read(pixels), rows or len(pixels), compile))
 
 
+def detect(detector, pixels, sizes):
+    return list(detector.stream(zip(pixels.numpy(), sizes, strict=True), len(pixels)))
+
+
 def tokens_of(outputs):
     return [output.tokens for output in outputs]
 
@@ -332,7 +336,7 @@ def sure_of(vocabulary, tokens):
 
 def run_step(net, batches, config, scaler=None, optimizer=None):
     lengths = [length for batch in batches for length in batch.lengths]
-    step = Step(0, batches, ["aerial"] * len(lengths), len(lengths), sum(lengths))
+    step = Step(0, batches, len(lengths), sum(lengths))
     optimizer = optimizer or make_optimizer(net.parameters(), config)
     outputs, grad_norm = train_step(
         net, step, optimizer, scaler or torch.amp.GradScaler(net.florence.device.type), config

@@ -83,9 +83,9 @@ def test_compiled_steps_with_dropout_learn_and_never_wait(compiler, device, tmp_
     try:
         for number in range(40):
             torch.cuda.set_sync_debug_mode("error" if number > GPU_LAG else "default")
-            step = Step(number, [batch], ["aerial"] * 3, 3, len(batch.targets))
+            step = Step(number, [batch], 3, len(batch.targets))
             logged, grad_norm = train_step(net, step, optimizer, scaler, config)
-            monitor.log_step({"step": number, "epoch": 1, "grad_norm": grad_norm}, logged, step.views)
+            monitor.log_step({"step": number, "epoch": 1, "grad_norm": grad_norm}, logged, ["aerial"] * 3)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     monitor.flush()

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from helpers import CLASSES, batches_of, random_examples, small_florence
+from helpers import CLASSES, batches_of, detect, random_examples, small_florence
 
 from backbone import layers
 from config import Config
@@ -28,7 +28,7 @@ def test_a_step_off_the_cpu_mixes_no_devices_and_never_waits(checkpointing):
     net = CrossVL(florence, CPA(32), Vocabulary(processor.tokenizer, CLASSES).prompt, checkpointing).train().to("meta")
     florence.tie_weights()  # a move to this device, alone among devices, unties them
     batches = batches_of(*random_examples(processor, [3, 0, 9]), 2)
-    step = Step(0, batches, ["aerial"] * 3, 3, sum(sum(batch.lengths) for batch in batches))
+    step = Step(0, batches, 3, sum(sum(batch.lengths) for batch in batches))
     optimizer, scaler = torch.optim.AdamW(net.parameters()), torch.amp.GradScaler(enabled=False)
     outputs, norm = train_step(net, step, optimizer, scaler, Config(precision="fp32"))
     assert len(outputs) == 2 and norm.is_meta and all(parameter.grad.is_meta for parameter in net.parameters())
@@ -39,5 +39,5 @@ def test_decoding_off_the_cpu_waits_only_every_16_tokens():
     detector, steps = Detector(florence.to("meta"), processor, CLASSES, layers.encode, torch.float32), []
     florence.model.language_model.decoder.layernorm_embedding.register_forward_hook(lambda *_: steps.append(1))
     with pytest.raises(NotImplementedError, match="meta"):
-        detector.detect(random_examples(processor, [0, 0])[0], [(64, 64)] * 2)
+        detect(detector, random_examples(processor, [0, 0])[0], [(64, 64)] * 2)
     assert len(steps) == 16

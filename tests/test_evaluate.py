@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import supervision as sv
-from helpers import call, coco_of, frame_with, random_boxes, refusal, save_json, train, write_split
+from helpers import call, coco_of, detect, frame_with, random_boxes, refusal, save_json, train, write_split
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -228,7 +228,7 @@ def test_an_untuned_model_keeps_its_own_words_and_they_are_mapped(trained, tmp_p
         save_json(
             tmp_path / "data" / split / "_annotations.coco.json", coco_of(["a.png"], (32, 32), ["Car", "Traffic_Light"])
         )
-    names = Detector(florence, processor).detect(pixels[1:2], [(32, 32)])[0]["class_name"].tolist()
+    names = detect(Detector(florence, processor), pixels[1:2], [(32, 32)])[0]["class_name"].tolist()
 
     flags = ["--model", tmp_path / "model", "--image-size", 32, "--epochs", 0, "--method", "cpa", "--nms", 1]
     assert "match no class, such as 'traffic'" in train(tmp_path / "data", tmp_path / "run", *flags)

@@ -3,6 +3,7 @@ import pytest
 import torch
 from helpers import (
     CLASSES,
+    detect,
     generate,
     next_tokens,
     plain_constrained,
@@ -71,7 +72,7 @@ def test_plain_transformers_parses_a_checkpoints_output(trained):
     florence, processor, pixels = trained
     (tokens,), _ = plain_generate(florence, processor, pixels[1:2])
     plain = processor.post_process_generation(processor.decode(tokens), task="<OD>", image_size=(32, 32))["<OD>"]
-    ours = Detector(florence, processor).detect(pixels[1:2], [(32, 32)])[0]
+    ours = detect(Detector(florence, processor), pixels[1:2], [(32, 32)])[0]
     assert plain["labels"] == ours["class_name"].tolist() and plain["bboxes"] == pytest.approx(ours.xyxy, abs=1.1)
 
 
@@ -108,7 +109,7 @@ def test_an_untrained_model_gives_well_formed_boxes_and_says_when_it_is_cut_off(
     detector = Detector(florence, processor, CLASSES, layers.encode)
     detector.max_length, detector.table[:, BINS + 1] = 23, -1  # it may never end
     with torch.autocast("cpu", torch.float16, enabled=bool(precision)):
-        (found,) = detector.detect(random_examples(processor, [0], size=32)[0], [(100, 50)])
+        (found,) = detect(detector, random_examples(processor, [0], size=32)[0], [(100, 50)])
     assert found.metadata["cut_off"] and len(found) and set(found["class_name"]) <= set(CLASSES)
     assert (found.xyxy[:, 2:] >= found.xyxy[:, :2]).all() and (found.xyxy < [100, 50] * 2).all()
     assert ((found.confidence >= 0) & (found.confidence <= 1)).all()
@@ -119,7 +120,7 @@ def test_without_a_class_list_the_model_gives_its_own_names(trained):
     listed, free = Detector(florence, processor), Detector(florence, processor)
     free.vocabulary = Vocabulary(processor.tokenizer, None)
     free.ids, free.table = free.vocabulary.grammar()
-    ours, expected = (detector.detect(pixels[:2], [(9, 9)] * 2)[1] for detector in (free, listed))
+    ours, expected = (detect(detector, pixels[:2], [(9, 9)] * 2)[1] for detector in (free, listed))
     assert len(ours) and ours["class_name"].tolist() == expected["class_name"].tolist()
 
 
@@ -150,5 +151,5 @@ def test_pooled_bins_beat_an_end_that_beats_each_alone(pool_bins, end_logit, cut
 
     detector = Detector(florence, processor)
     detector.token_loop = Unsure
-    (found,) = detector.detect(random_examples(processor, [0])[0], [(9, 9)])
+    (found,) = detect(detector, random_examples(processor, [0])[0], [(9, 9)])
     assert (found.metadata["cut_off"], len(found)) == (cut_off, 4 if cut_off else 1)
