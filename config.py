@@ -68,9 +68,10 @@ class Config:
     freeze: Literal["nothing", "vision"] = "nothing"  # vision leaves DaViT as it is
     min_steps: int = 0  # an epoch goes over small data several times, so that a run has this many
     tiles: int = 1  # also look at each frame as n x n overlapping tiles
+    mosaic: float = 0.0  # the chance that an image is pieced together with three others
     flip: float = 0.0  # the chance of a mirror image
     zoom: float = 0.0  # show an image up to 1 + this times larger or smaller, and shifted
-    pool_bins: bool = False  # in decoding, write a box if all bins together beat a name or the end
+    pool_bins: bool = False  # in decoding, let the bins vote together, and not each for itself
 
     keep: int = 3  # the last epochs that are saved, and among which one is selected
     nms: float = 0.5  # the IoU threshold
@@ -136,7 +137,7 @@ TINY: dict[str, Any] = {
 }
 
 # The defaults that differ for --recipe strong. docs/your-data.md has what each is worth.
-STRONG: dict[str, Any] = {"flip": 0.5, "zoom": 0.3, "pool_bins": True, "min_steps": 2000}
+STRONG: dict[str, Any] = {"mosaic": 0.5, "flip": 0.5, "zoom": 0.3, "pool_bins": True}
 
 # These change how the work is done, and not what it computes. Data is compared by its content.
 FREE_SETTINGS = {
@@ -163,6 +164,7 @@ def defaults_for(model: str, recipe: str, lora: int) -> dict[str, Any]:
     defaults = dict(TINY) if model == "tiny" else {}
     if recipe == "strong":
         defaults |= STRONG
+        defaults["min_steps"] = 8000 if model == "tiny" else 2000  # tiny starts from nothing
         defaults.setdefault("lr", 1e-5 if lora else 5e-6)
     return defaults
 
@@ -217,8 +219,8 @@ def check(config: Config) -> None:
         raise Problem("--t1 and --t2 are shares of the run, and need 0 <= t1 <= t2 <= 1")
     if not all(0 <= share <= 1 for share in (config.nms, *config.pair_probability)):
         raise Problem("--nms and --pair-probability must be from 0 to 1")
-    if not (0 <= config.flip <= 1 and 0 <= config.zoom <= 1):
-        raise Problem("--flip and --zoom must be from 0 to 1")
+    if not all(0 <= each <= 1 for each in (config.mosaic, config.flip, config.zoom)):
+        raise Problem("--mosaic, --flip and --zoom must be from 0 to 1")
     if not all(0 <= beta < 1 for beta in config.betas):
         raise Problem("--betas must be from 0 to below 1")
     if config.uses_curriculum and config.global_batch % 2:
@@ -241,8 +243,8 @@ def default_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def defining_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Those that make a run what it is. A flag that is newer than the run counts as its default."""
-    settings = default_settings(settings) | settings
+    """Those that make a run what it is. A flag that is newer than the run counts as off."""
+    settings = Config().settings() | settings
     defining = {key: value for key, value in settings.items() if key not in FREE_SETTINGS}
     defining["global_batch"] = settings["batch_size"] * settings["accumulation"]
     return defining

@@ -16,11 +16,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 import tyro
 from tyro.conf import Positional
 
-from backbone.augment import NO_AUGMENTATION, Augmentation, move_boxes
+from backbone.augment import Augmentation, Variant
 from curriculum import pair_share
 from decode.vocabulary import Vocabulary
 from model import Batch, to_tokens
@@ -156,13 +155,13 @@ class BatchLoader:
         vocabulary: Vocabulary,
         max_length: int,
         cache: FrameCache,
-        augmentation: Augmentation = NO_AUGMENTATION,
+        augmentation: Augmentation | None = None,
     ) -> None:
         self.frames = frames
         self.vocabulary = vocabulary
         self.max_length = max_length
         self.cache = cache
-        self.augmentation = augmentation
+        self.augmentation = augmentation or Augmentation(frames, cache)
         self.pairs = find_pairs(frames)
         self.pair_set = set(self.pairs)
         self.partner_of = dict(self.pairs) | {aerial: ground for ground, aerial in self.pairs}
@@ -174,13 +173,14 @@ class BatchLoader:
             self.targets.append(np.array(tokens, dtype=np.int32))
             self.left_out.append(left_out)
 
-    def target(self, image: int, change: np.ndarray | None) -> np.ndarray:
-        if change is None:
-            return self.targets[image]
-        frame = self.frames[image]
-        boxes, shown = move_boxes(frame.boxes / (frame.size * 2), change)
-        boxes, labels = boxes[shown & frame.wanted], frame.labels[shown & frame.wanted]
-        return np.array(to_tokens(boxes, labels, (1, 1), self.vocabulary, self.max_length)[0])
+    def draw(self, images: Sequence[int], *seed: int) -> tuple[list[np.ndarray], list[Variant]]:
+        """Their targets in training. Beyond the paper, those may be of augmented variants."""
+        variants = self.augmentation.draw(seed, [self.frames[image] for image in images])
+        targets = [self.targets[image] for image in images]
+        for place, each in enumerate(variants):
+            tokens, _ = to_tokens(each.boxes, each.labels, (1, 1), self.vocabulary, self.max_length)
+            targets[place] = np.array(tokens)
+        return targets, variants
 
     def batch(self, images: Sequence[int], targets: Sequence[np.ndarray]) -> Batch:
         frames = [self.frames[image] for image in images]
@@ -198,10 +198,7 @@ class BatchLoader:
 
     def step(self, number: int, images: list[int], batch_size: int, share: int, seed: int) -> Step:
         """The processes take `share` neighbours in turn: two, so that a pair stays together."""
-        changes = self.augmentation.draw(np.random.default_rng([seed, number, 2]), len(images))
-        targets = []
-        for place, image in enumerate(images):
-            targets.append(self.target(image, None if changes is None else changes[place]))
+        targets, variants = self.draw(images, seed, number)
         step = Step(number, [], images=len(images), tokens=sum(map(len, targets)))
         step.pair_share = pair_share(images, self.pair_set)
 
@@ -210,8 +207,8 @@ class BatchLoader:
         for start in range(0, len(mine) or 1, batch_size):
             places = mine[start : start + batch_size] or [0]
             batch = self.batch([images[p] for p in places], [targets[p] for p in places])
-            if changes is not None:
-                batch.changes = torch.from_numpy(changes[places]).float()
+            if variants:
+                batch.changes = self.augmentation.apply([variants[p] for p in places], batch.pixels)
             step.batches.append(batch)
         return step
 

@@ -153,8 +153,8 @@ def train(
 
     # The data, and its order. With no chance of a pair, each epoch is a plain shuffle.
     frames = with_tiles(dataset.splits["train"], config.tiles)
-    augmentation = Augmentation(config.flip, config.zoom)
     vocabulary, cache = predictor.detector.vocabulary, predictor.cache
+    augmentation = Augmentation(frames, cache, config.mosaic, config.flip, config.zoom)
     loader = BatchLoader(frames, vocabulary, config.max_length, cache, augmentation)
     watched = subset(dataset.splits["val"], config.watch)
     steps_of_one_pass = math.ceil(len(frames) / config.global_batch)
@@ -190,11 +190,12 @@ def train(
 
     # While other processes fill the frame cache, settle checkpointing and compile the model.
     if config.epochs:
+        targets, _ = loader.draw(range(len(frames)), config.seed)
         with loader.cache.filling(all_frames[LOCAL_RANK::LOCAL_WORLD_SIZE], config.workers):
             fit_to_device(
                 net,
                 first=load_step(next(curriculum.steps())).batches[0],
-                lengths=[len(target) for target in loader.targets],
+                lengths=[len(target) for target in targets],
                 dtype=compute_dtype(config.precision, device),
                 loss_weights=config.loss_weights,
                 checkpointing=config.gradient_checkpointing,

@@ -26,6 +26,14 @@ CACHE_LENGTHS = (256, 1024)  # a compiled step reads the first that is enough, o
 NOT_FINITE = "the model's output is not finite: its weights have diverged, or fp16 overflowed"
 
 
+def densest_bin(quantiles: Tensor) -> Tensor:
+    """[R, Q] -> the middle of the narrowest range that holds half of each distribution. In an
+    unsure one, the likeliest single bin is often the image's edge, where cut boxes pile up."""
+    half = QUANTILES // 2
+    first = (quantiles[:, half:] - quantiles[:, :half]).argmin(1, keepdim=True)
+    return quantiles.gather(1, first + half // 2)[:, 0].long()
+
+
 class TokenLoop(nn.Module):
     def __init__(
         self,
@@ -57,7 +65,7 @@ class TokenLoop(nn.Module):
         self.image_in: dict[int, int] = {}  # each busy row's image, by number
         self.longest = 0  # the most tokens in a busy row, at the last look
         self.compiled = False
-        self.pool_bins = False  # let all bins stand together against a name or the end
+        self.pool_bins = False  # let the bins vote together: against a word, and on where
 
     def step(self, count: int, length: int) -> Tensor:
         """One more token in each of the first `count` rows, none of which has passed `length`.
@@ -82,10 +90,11 @@ class TokenLoop(nn.Module):
         any_bin = cumulative[:, -1]
         self.chances[rows, written] = any_bin
         levels = any_bin[:, None] * self.levels
-        self.quantiles[rows, written] = torch.searchsorted(cumulative, levels, out_int32=True)
+        quantiles = torch.searchsorted(cumulative, levels, out_int32=True)
+        self.quantiles[rows, written] = quantiles
 
         if self.pool_bins:
-            column = torch.where(any_bin > best, probabilities[:, :BINS].argmax(1), column)
+            column = torch.where(any_bin >= best, densest_bin(quantiles), column)
         self.columns[rows, written] = column
         self.token[rows] = self.ids[column]
         self.written[rows] = written + (state != DONE)

@@ -8,7 +8,7 @@ import torch
 from helpers import call, refusal, save_json, steps_of, train, weights_of
 
 import train as train_script
-from config import FLORENCE, read_config, run_path
+from config import FLORENCE, defining_settings, read_config, run_path
 from data import load_dataset
 from decode import loading
 from runtime.run_folder import Run
@@ -20,6 +20,11 @@ def test_a_recipe_is_only_defaults():
     given = read_config(["--data", "x", "--recipe", "strong", "--zoom", "0", "--epochs", "3", "--lora", "8"])
     assert (given.zoom, given.min_steps, given.lr) == (0, 0, 1e-5)
     assert run_path(given).name == "both-42-epochs=3-lora=8-min_steps=0-recipe=strong-zoom=0.0"
+
+
+def test_a_flag_that_is_newer_than_a_run_counts_as_off_whatever_its_recipe():
+    settings = read_config(["--data", "x", "--recipe", "strong"]).settings()
+    assert settings.pop("zoom") and defining_settings(settings)["zoom"] == 0
 
 
 def test_a_strong_run_reaches_its_steps_and_resumes_exactly(scenes, tmp_path, monkeypatch, capsys):

@@ -1,28 +1,61 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from helpers import random_boxes
 
-from backbone.augment import Augmentation, change_pixels, move_boxes
+from backbone.augment import Augmentation, change_pixels
+from readers.frames import Frame, box_areas
+
+SIDE = 200
 
 
+def painted(frame):
+    """Black, with its one object in the channel of its label."""
+    pixels = np.zeros((SIDE, SIDE, 3), dtype=np.uint8)
+    x1, y1, x2, y2 = (frame.boxes[0] * SIDE / (frame.size * 2)).round().astype(int)
+    pixels[y1:y2, x1:x2, frame.labels[0]] = 255
+    return pixels
+
+
+def augmented(seed, views=("aerial", "aerial"), **settings):
+    """The first frame's variant, its pixels, and those that it began with."""
+    rng, frames = np.random.default_rng(seed), []
+    for label, view in enumerate(views):
+        boxes = random_boxes(rng, 1, (SIDE, SIDE), (0.2, 0.4)).round() * [2, 3, 2, 3]
+        crowd = np.zeros(1, dtype=bool)
+        frames.append(
+            Frame(label, "", (2 * SIDE, 3 * SIDE), boxes, np.array([label]), box_areas(boxes), crowd, view=view)
+        )
+    augmentation = Augmentation(frames, SimpleNamespace(size=SIDE, load=painted), **settings)
+    variants = augmentation.draw([seed], frames[:1])
+    pixels = torch.from_numpy(painted(frames[0]))[None]
+    changes = augmentation.apply(variants, pixels)
+    return variants[0], change_pixels(pixels, changes)[0].numpy(), painted(frames[0])
+
+
+@pytest.mark.parametrize("mosaic", [0, 1])
 @pytest.mark.parametrize("seed", range(20))
-def test_a_box_stays_on_its_object(seed):
-    rng = np.random.default_rng(seed)
-    x1, y1, x2, y2 = box = random_boxes(rng, 1, (200, 200), (0.2, 0.4))[0].round().astype(int)
-    pixels = torch.zeros(1, 200, 200, 3, dtype=torch.uint8)
-    pixels[0, y1:y2, x1:x2, 0] = 255
-    changes = Augmentation(flip=0.5, zoom=0.5).draw(rng, 1)
-    red, green, _ = change_pixels(pixels, torch.from_numpy(changes).float())[0].unbind(2)
-    (moved,), (shown,) = move_boxes(box[None] / 200, changes[0])
-    rows, columns = np.nonzero((red - green).numpy() > 127)
-    if shown:
-        assert [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1] == pytest.approx(200 * moved, abs=1.5)
-    else:
-        assert len(rows) < 0.32 * (x2 - x1) * (y2 - y1) * abs(changes[0, :2].prod())
+def test_boxes_stay_on_their_objects(seed, mosaic):
+    variant, pixels, _ = augmented(seed, mosaic=mosaic, flip=0.5, zoom=0.5)
+    assert len(variant.pieces) == 4 * mosaic
+    for label in range(2):
+        objects = pixels[..., label] - pixels[..., 2] > 127
+        boxes = SIDE * variant.boxes[variant.labels == label]
+        for box in boxes:
+            x1, y1, x2, y2 = (box + [1.5, 1.5, -1.5, -1.5]).round().astype(int)
+            assert objects[y1:y2, x1:x2].all()
+        if len(variant.boxes) == max(1, len(variant.pieces)):  # none was cut too much to be taught
+            assert objects.sum() == pytest.approx(box_areas(boxes).sum(), rel=0.1)
+
+
+def test_mosaics_add_objects_and_keep_to_their_view():
+    views = "aerial", "aerial", "ground"
+    labels = np.concatenate([augmented(seed, views, mosaic=1)[0].labels for seed in range(20)])
+    assert set(labels) == {0, 1} and 3 * 20 < len(labels) <= 4 * 20
 
 
 def test_a_flip_alone_is_a_mirror_image():
-    pixels = torch.randint(256, (2, 16, 16, 3), dtype=torch.uint8)
-    changes = torch.from_numpy(Augmentation(flip=1).draw(np.random.default_rng(0), 2)).float()
-    torch.testing.assert_close(change_pixels(pixels, changes), pixels.flip(2).float(), atol=1e-3, rtol=0)
+    _, pixels, before = augmented(0, flip=1)
+    assert pixels == pytest.approx(before[:, ::-1], abs=0.01)

@@ -18,7 +18,7 @@ from backbone import layers
 from decode.detector import Detector
 from decode.pixels import normalize, to_pixels
 from decode.token_loop import TokenLoop
-from decode.vocabulary import BINS, Vocabulary
+from decode.vocabulary import BINS, Y1, Vocabulary
 
 
 @pytest.mark.parametrize("rows", [1, 2, 4, 9, 12])
@@ -153,3 +153,17 @@ def test_pooled_bins_beat_an_end_that_beats_each_alone(pool_bins, end_logit, cut
     detector.token_loop = Unsure
     (found,) = detect(detector, random_examples(processor, [0])[0], [(9, 9)])
     assert (found.metadata["cut_off"], len(found)) == (cut_off, 4 if cut_off else 1)
+
+
+@pytest.mark.parametrize("pool_bins, expected", [(False, 0), (True, 600)])
+def test_pooled_bins_choose_the_main_peak_and_not_a_spike_or_a_valley(pool_bins, expected):
+    detector = Detector(*small_florence(), ["car"])
+    loop = TokenLoop(detector.florence, (detector.ids, detector.table), (1, 1, 9), torch.float32)
+    loop.pool_bins, loop.state[0] = pool_bins, Y1
+    chances = torch.full([BINS], 1e-9)
+    chances[0], chances[200:240], chances[580:620] = 0.1, 0.35 / 40, 0.55 / 40
+    with torch.no_grad():
+        loop.head.weight.zero_()
+        loop.head.bias[:BINS] = chances.log()
+        loop.step(1, 1)
+    assert loop.columns[0, 0].item() == pytest.approx(expected, abs=3)
