@@ -31,7 +31,7 @@ def collapsed_routing(log: Log) -> list[str]:
     return [f"routing has collapsed: {cause}; --entropy-weight=-0.01 spreads it"]
 
 
-def course_of_validation(log: Log, result: dict[str, Any]) -> list[str]:
+def course_of_validation(log: Log, result: dict[str, Any], min_steps: int) -> list[str]:
     """The watched images speak for all epochs, and the whole split for those that were kept."""
     view = next(iter(result["val"]))
     watched = {}
@@ -40,31 +40,33 @@ def course_of_validation(log: Log, result: dict[str, Any]) -> list[str]:
             watched[line["watch"]["epoch"]] = line["watch"]["mAP"][view]
     kept = {int(epoch): value or 0 for epoch, value in result["candidates"].items()}
 
+    # Where --min-steps set the run's length, --epochs would turn it off and leave a few steps.
+    steps = sum("step" in line for line in log)
+    length = "--min-steps" if steps < 2 * min_steps else "--epochs"
+
     peak = max(watched, key=lambda epoch: watched[epoch], default=None)
     best_kept = max((watched[epoch] for epoch in kept if epoch in watched), default=np.inf)
     if peak is not None and watched[peak] > best_kept + MARGIN:
         figures = f"{watched[peak]:.2f} against {best_kept:.2f} mAP on the watched images"
-        advice = "try fewer --epochs, or a larger --keep"
+        advice = f"try fewer {length}, or a larger --keep"
         return [f"validation peaked at epoch {peak}, before the kept epochs ({figures}); {advice}"]
     *earlier, last = list((kept if len(kept) > 1 else watched).values()) or [0]
     if earlier and last > max(earlier) + MARGIN:
         figures = f"{max(earlier):.2f} to {last:.2f} mAP"
-        return [f"validation was still rising in the last epoch ({figures}); try more --epochs"]
+        return [f"validation was still rising in the last epoch ({figures}); try more {length}"]
     return []
 
 
 def rare_classes(result: dict[str, Any]) -> list[str]:
     on_val = next(iter(result["val"].values()))
-    rare = [
-        f"{name} ({count})"
-        for name, count in on_val.get("boxes", {}).items()
-        if 0 < count < FEWEST_BOXES
-    ]
+    rare = []
+    for name, count in on_val.get("boxes", {}).items():
+        if 0 < count < FEWEST_BOXES:
+            rare.append(f"{name} ({count})")
     if not rare:
         return []
-    note = (
-        f"some classes have under 10 validation boxes, and weigh as much as any: {first_few(rare)}"
-    )
+    note = "some classes have under 10 validation boxes, and weigh as much as any: "
+    note += first_few(rare)
     steadier = on_val["paper"]["mAP_common"]
     if steadier is not None:
         choice = result["common"]["epoch"]
@@ -73,7 +75,7 @@ def rare_classes(result: dict[str, Any]) -> list[str]:
     return [note]
 
 
-def notes(log: Log, result: dict[str, Any]) -> list[str]:
+def notes(log: Log, result: dict[str, Any], min_steps: int) -> list[str]:
     found = skipped_steps(log) + collapsed_routing(log)
-    found += course_of_validation(log, result) + rare_classes(result)
+    found += course_of_validation(log, result, min_steps) + rare_classes(result)
     return [f"note: {note}" for note in found]

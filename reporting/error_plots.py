@@ -48,12 +48,11 @@ def reliability(scored: Scored, title: str, path: Path) -> None:
     guesses = scored.guesses
     tenths = np.array_split(guesses, min(10, len(guesses)))
     scores = [tenth["score"].mean() for tenth in tenths]
+    means = [tenth["iou"].mean() for tenth in tenths]
     quartiles = np.array([np.percentile(tenth["iou"], [25, 75]) for tenth in tenths])
     tracking.plot([0, 1], [0, 1], color="grey", linestyle=":")
     tracking.fill_between(scores, *quartiles.T, alpha=0.25, label="middle half")
-    tracking.plot(
-        scores, [tenth["iou"].mean() for tenth in tenths], "o-", markersize=4, label="mean"
-    )
+    tracking.plot(scores, means, "o-", markersize=4, label="mean")
     tracking.set(xlabel="score", ylabel="IoU with the truth")
     tracking.legend(frameon=False, fontsize=8, loc="lower right")
 

@@ -25,9 +25,8 @@ def annotate(image: Image.Image, found: sv.Detections, labels: Sequence[str] | N
     scale = max(image.size) / 1000
     pen = ImageDraw.Draw(image)
     boxes = found.xyxy.round().tolist()
-    colours = [
-        sv.ColorPalette.DEFAULT.by_idx(label).as_rgb() for label in np.asarray(found.class_id)
-    ]
+    palette = sv.ColorPalette.DEFAULT
+    colours = [palette.by_idx(label).as_rgb() for label in np.asarray(found.class_id)]
     for box, colour in zip(boxes, colours, strict=True):
         pen.rectangle(box, outline=colour, width=max(2, round(2 * scale)))
     for label, box, colour in zip(labels or [], boxes, colours, strict=False):

@@ -97,7 +97,8 @@ def run_result(run: Run, result: dict[str, Any]) -> str:
     if "test" not in result:
         lines.append("note: there is no test split, so these are the figures that chose the epoch")
     lines += score_notes(scores)
-    lines += diagnosis.notes(run.read_log(), result)
+    min_steps = run.config()["settings"].get("min_steps", 0)
+    lines += diagnosis.notes(run.read_log(), result, min_steps)
     model = run.checkpoint(result["epoch"]).name
     lines.append(f"files: {run.folder} (the model is {model}; see errors/errors.md and log.jsonl)")
     return "\n".join(lines)

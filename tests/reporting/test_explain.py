@@ -65,7 +65,7 @@ def test_no_detections_and_a_folder_of_the_users(tmp_path):
 def test_the_course_of_validation(watched, kept, words):
     log = [{"watch": {"epoch": epoch, "mAP": {"aerial": value}}} for epoch, value in enumerate(watched, 1)]
     candidates = {str(epoch): value for epoch, value in enumerate(kept, len(watched) - len(kept) + 1)}
-    notes = diagnosis.notes(log, {"val": {"aerial": {}}, "candidates": candidates})
+    notes = diagnosis.notes(log, {"val": {"aerial": {}}, "candidates": candidates}, 0)
     assert [words in note for note in notes] == ([True] if words else [])
 
 
@@ -73,3 +73,10 @@ def test_the_course_of_validation(watched, kept, words):
 def test_routing_has_collapsed_if_both_views_take_one_pathway(ground, collapsed):
     log = [{"routing": {"aerial": [0.3, 0.3, 0.4]}}] * 50 + [{"routing": {"aerial": [0, 1, 0], "ground": ground}}] * 20
     assert bool(diagnosis.collapsed_routing(log)) == collapsed
+
+
+@pytest.mark.parametrize("min_steps, flag", [(0, "--epochs"), (10, "--epochs"), (90, "--min-steps")])
+def test_advice_names_the_flag_that_set_the_runs_length(min_steps, flag):
+    log = [{"step": step} for step in range(100)]
+    (note,) = diagnosis.course_of_validation(log, {"val": {"main": {}}, "candidates": {"1": 5, "2": 9}}, min_steps)
+    assert note.endswith(f"try more {flag}")
