@@ -23,8 +23,7 @@ from .token_loop import TokenLoop
 from .vocabulary import Output, Vocabulary
 
 ENCODER_BATCH = 16  # images; more would add memory, and no speed
-ROWS_ON_A_CPU = 16
-BYTES_ON_A_CPU = 2 * 10**9  # for their keys and values; the large model has 4,096 positions
+BYTES_ON_A_CPU = 2 * 10**9  # for the rows' keys and values
 MOST_ROWS = 128  # by then a step is bound by reading its cache, and more rows gain little
 
 Size = tuple[float, float]  # width and height
@@ -164,9 +163,9 @@ class Detector:
 
     def rows_that_fit(self) -> int:
         """As many as have room for their keys and values: on a GPU, a quarter of its memory."""
-        most, room = ROWS_ON_A_CPU, BYTES_ON_A_CPU
+        room = BYTES_ON_A_CPU
         if self.device.type == "cuda":
-            most, room = MOST_ROWS, torch.cuda.get_device_properties(self.device).total_memory // 4
+            room = torch.cuda.get_device_properties(self.device).total_memory // 4
         text = self.florence.config.text_config
         values = 2 * text.decoder_layers * text.d_model * (self.sources + self.max_length)
-        return max(1, min(most, room // (values * self.compute_dtype().itemsize)))
+        return max(1, min(MOST_ROWS, room // (values * self.compute_dtype().itemsize)))

@@ -132,7 +132,7 @@ def test_pixels_are_those_of_florence_2s_processor(trained):
 
 def test_the_large_models_positions_take_fewer_rows():
     detector = Detector(*small_florence(), CLASSES)
-    assert detector.rows_that_fit() == 16
+    assert detector.rows_that_fit() == 128
     text = detector.florence.config.text_config
     text.decoder_layers, text.d_model, detector.max_length = 12, 1024, 4096
     assert detector.rows_that_fit() == 4  # 0.46 GB each
