@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 import tyro
 
+from backbone import tiny
 from decode.loading import find_checkpoint
 from decode.tiles import MAX_TILES
 from readers.frames import Dataset
@@ -199,11 +200,17 @@ def inherit(config: Config, given: set[str]) -> None:
     if stored.is_file() and read_json(stored).get("rules", 1) == 1:
         return
     trained = read_json(saved).get("crossvl") if saved.is_file() else None
-    if trained:
-        processor = read_json(saved.with_name("processor_config.json"))
-        trained["image_size"] = processor["image_processor"]["size"]["height"]
-        for name in ({"image_size", "tiles", "max_length"} & trained.keys()) - given:
-            setattr(config, name, trained[name])
+    if not trained:
+        return
+    processor = read_json(saved.with_name("processor_config.json"))
+    trained["image_size"] = processor["image_processor"]["size"]["height"]
+    for name in ({"image_size", "tiles", "max_length", "nms"} & trained.keys()) - given:
+        setattr(config, name, trained[name])
+    if trained.get("pool_bins") and "pool_bins" not in given:
+        config.pool_bins = True
+    is_tiny = read_json(saved)["text_config"]["d_model"] == tiny.WIDTH
+    if is_tiny and config.recipe == "strong" and "lr" not in given:
+        config.lr = TINY["lr"]  # Florence-2's rate would not move it
 
 
 def check(config: Config) -> None:

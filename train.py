@@ -154,7 +154,9 @@ def train(
     # The data, and its order. With no chance of a pair, each epoch is a plain shuffle.
     frames = with_tiles(dataset.splits["train"], config.tiles)
     vocabulary, cache = predictor.detector.vocabulary, predictor.cache
-    augmentation = Augmentation(frames, cache, config.mosaic, config.flip, config.zoom)
+    augmentation = Augmentation(
+        frames, cache, config.mosaic, config.flip, config.zoom, config.max_length
+    )
     loader = BatchLoader(frames, vocabulary, config.max_length, cache, augmentation)
     watched = subset(dataset.splits["val"], config.watch)
     steps_of_one_pass = math.ceil(len(frames) / config.global_batch)

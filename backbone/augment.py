@@ -47,12 +47,14 @@ class Augmentation:
         mosaic: float = 0.0,
         flip: float = 0.0,
         zoom: float = 0.0,
+        max_length: int = 1024,
     ) -> None:
         self.frames_of = by_view(frames)
         self.cache = cache
         self.mosaic = mosaic
         self.flip = flip
         self.zoom = zoom
+        self.most_boxes = max_length // 5  # four tokens each, and room for the names
 
     def draw(self, seed: Sequence[int], frames: Sequence[Frame]) -> list[Variant]:
         """One for each frame; or none at all, if nothing is to be changed."""
@@ -61,11 +63,12 @@ class Augmentation:
         rng = np.random.default_rng([*seed, 2])  # apart from the curriculum's draws
         variants = []
         for frame, change in zip(frames, self.draw_changes(rng, len(frames)), strict=True):
-            boxes, labels = fractions(frame), frame.labels[frame.wanted]
-            pieces = []
-            if rng.random() < self.mosaic:
-                pieces = self.draw_pieces(rng, frame)
+            pieces = self.draw_pieces(rng, frame) if rng.random() < self.mosaic else []
+            if pieces:
                 boxes, labels = mosaic_boxes(pieces, self.cache.size)
+            if not pieces or len(boxes) > self.most_boxes:  # the rest would be taught as background
+                pieces = []
+                boxes, labels = fractions(frame), frame.labels[frame.wanted]
             boxes, shown = move_boxes(boxes, change)
             variants.append(Variant(boxes[shown], labels[shown], change, pieces))
         return variants

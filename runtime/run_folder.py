@@ -131,6 +131,7 @@ class Run:
         if stored["weights"] != record["weights"]:
             changes.append("the model's weights differ")
         if changes:
+            advice = f"undo that to go on with it, or {advice}"
             raise Problem(f"{self.folder} holds another run ({first_few(changes)}); {advice}")
 
     def start_or_resume(self, record: dict[str, Any], parts: dict[str, Any]) -> int:

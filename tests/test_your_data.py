@@ -73,11 +73,19 @@ def test_classes_are_kept_renamed_and_merged(scenes, tmp_path):
 
 def test_a_run_is_trained_on_as_it_was_trained(scenes, tmp_path):
     first, flags = tmp_path / "first", ["--limit", 2, "--epochs", 1]
-    train(scenes, first, *flags, "--image-size", 96, "--tiles", 2, "--max-length", 20)
+    train(scenes, first, *flags, "--image-size", 96, "--tiles", 2, "--max-length", 20, "--nms", 0.4, "--pool-bins")
     command = ["--data", scenes, "--model", first, *flags, "--lr", 0, "--out"]
     call("train", *command, tmp_path / "second", "--tiles", 1)
     settings = Run(tmp_path / "second").config()["settings"]
-    assert [settings[key] for key in ("image_size", "tiles", "max_length")] == [96, 1, 20]
+    assert [settings[key] for key in ("image_size", "tiles", "max_length", "nms", "pool_bins")] == [
+        96,
+        1,
+        20,
+        0.4,
+        True,
+    ]
+    strong = read_config([*map(str, command[:4]), "--recipe", "strong", "--no-pool-bins"])
+    assert (strong.lr, strong.pool_bins) == (2e-3, False)
     torch.testing.assert_close(weights_of(tmp_path / "second", 1), weights_of(first, 1))  # CPA's too
     assert run_path(read_config(list(map(str, command[:4])))).name.count("model=first") == 1
 

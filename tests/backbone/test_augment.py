@@ -59,3 +59,9 @@ def test_mosaics_add_objects_and_keep_to_their_view():
 def test_a_flip_alone_is_a_mirror_image():
     _, pixels, before = augmented(0, flip=1)
     assert pixels == pytest.approx(before[:, ::-1], abs=0.01)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_mosaic_that_a_target_cannot_hold_is_not_made(seed):
+    variant, pixels, before = augmented(seed, mosaic=1, max_length=8)
+    assert not variant.pieces and len(variant.boxes) == 1 and pixels == pytest.approx(before, abs=0.01)
