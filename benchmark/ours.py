@@ -129,7 +129,7 @@ def detection(case: Case, setup: Setup, florence: Any, processor: Any) -> Work:
         return {
             "seconds": seconds,
             "loop_seconds": seconds - detector.encoder_seconds,
-            "batch": rows or detector.rows_that_fit(),
+            "batch": rows or min(len(images), detector.rows_that_fit()),
         }
 
     return work

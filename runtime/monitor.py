@@ -109,6 +109,7 @@ class Monitor:
         say(text)
 
     def close(self) -> None:
+        self.bar.clear()  # close() leaves a bar that only a message redrew
         self.bar.close()
         if self.wandb:
             self.wandb.finish()

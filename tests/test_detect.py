@@ -39,7 +39,7 @@ def test_detections_are_those_that_were_scored_and_use_tiles_as_trained(run, sce
     boxes = [box for record in records for box in record["detections"]]
     assert scored and [box["box"][0] for box in boxes] == pytest.approx([row["bbox"][0] for row in scored], abs=0.01)
     assert Image.open(tmp_path / "all" / records[0]["file"]).size == (128, 128)
-    assert Predictor(*load_florence(str(run / "epoch-04")), PredictOptions(), cache=False).tiles == 2
+    assert Predictor(*load_florence(str(run / "epoch-04")), PredictOptions(), cache=False).detector.tiles == 2
 
     threshold = min(box["score"] for box in boxes) * 1.001
     kept = detect(run, scenes / "test/aerial", tmp_path / "some", "--threshold", threshold)
