@@ -5,7 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -27,6 +27,26 @@ ALLOTTED = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_c
 # This process's share of the machine. Past 32, more would only hold more frames in memory.
 CORES = max(1, min(32, ALLOTTED // LOCAL_WORLD_SIZE))
 
+gather_group: Any = None
+
+
+@contextmanager
+def process_groups(device: torch.device) -> Iterator[None]:
+    """The default group is for DDP, and `gather` gets one of its own.
+
+    A thread of Gloo's frees a gather's tensors, and aborts the process if Python is exiting by
+    then. It ends only with the last reference to its group, and libraries keep the default one.
+    """
+    global gather_group
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    gather_group = dist.new_group(backend="gloo")
+    try:
+        yield
+    finally:
+        dist.destroy_process_group(gather_group)
+        gather_group = None
+    dist.destroy_process_group()  # not after an error, when NCCL could wait for ever
+
 
 @contextmanager
 def use_device(name: str) -> Iterator[torch.device]:
@@ -42,12 +62,9 @@ def use_device(name: str) -> Iterator[torch.device]:
         torch.cuda.set_device(device)
         torch.backends.cudnn.allow_tf32 = False  # so that fp32 means fp32 in convolutions too
 
-    if WORLD_SIZE > 1:
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-    with sdpa_kernel(ATTENTION_KERNELS):
+    groups = process_groups(device) if WORLD_SIZE > 1 else nullcontext()
+    with groups, sdpa_kernel(ATTENTION_KERNELS):
         yield device
-    if WORLD_SIZE > 1:
-        dist.destroy_process_group()
 
 
 def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
@@ -82,7 +99,7 @@ def gather(value: T) -> list[T]:
     """Every process's value, in order of rank. All of them wait here for each other."""
     values: list[Any] = [value] * WORLD_SIZE
     if WORLD_SIZE > 1:
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, gather_group)
     return values
 
 

@@ -38,6 +38,7 @@ from train import make_optimizer, train_step
 ROOT = Path(__file__).parent.parent
 CLASSES = ["car", "traffic", "traffic light"]
 QUICK = ["--model", "tiny", "--batch-size", "4", "--max-length", "32", "--watch", "2"]
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
 
 
 def call(script, *args):

@@ -11,6 +11,7 @@ import torch
 from helpers import (
     CLASSES,
     QUICK,
+    TORCHRUN,
     batches_of,
     finish,
     generate,
@@ -160,9 +161,8 @@ def test_two_compiled_processes_make_the_eager_run(scenes, tmp_path):
     )
     flags = ["--method", "cpa", "--single-path", "--epochs", 2, "--keep", 1, "--eps", 1e-3, "--eval-batch-size", 2]
     flags += ["--batch-size", 2, "--accumulation", 2]  # 18 images, so an epoch's last micro-batches are short
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
     two = spawn(
-        *torchrun, tmp_path / "traced.py", *QUICK, "--data", scenes, "--out", tmp_path / "two", "--compile", *flags
+        *TORCHRUN, tmp_path / "traced.py", *QUICK, "--data", scenes, "--out", tmp_path / "two", "--compile", *flags
     )
     train(scenes, tmp_path / "one", *flags)
     finish(two)

@@ -10,6 +10,7 @@ import torch
 from helpers import (
     QUICK,
     ROOT,
+    TORCHRUN,
     call,
     finish,
     refusal,
@@ -122,8 +123,7 @@ def test_two_processes_take_the_same_steps_as_one(scenes, tmp_path, flags):
     # single-path has no dropout to differ by rank.
     flags = [*flags, "--method", "cpa", "--single-path", "--epochs", 2, "--eps", 1e-3]
     flags += ["--batch-size", 1, "--accumulation", 4, "--eval-batch-size", 2]
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
-    two = spawn(*torchrun, "train.py", *QUICK, "--data", scenes, "--out", tmp_path / "two", *flags)
+    two = spawn(*TORCHRUN, "train.py", *QUICK, "--data", scenes, "--out", tmp_path / "two", *flags)
     train(scenes, tmp_path / "one", *flags)
     assert finish(two).count("selected epoch") == 1
     for ours, theirs in zip(steps_of(tmp_path / "two"), steps_of(tmp_path / "one"), strict=True):
@@ -133,13 +133,12 @@ def test_two_processes_take_the_same_steps_as_one(scenes, tmp_path, flags):
 
 
 def test_two_processes_run_cpa_and_score_each_image_once(scenes, tmp_path):
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
     # DDP itself refuses a second step if any parameter went without a gradient.
     flags = ["--data", scenes, "--out", tmp_path / "run", "--epochs", 8, "--keep", 1, "--gradient-checkpointing"]
-    finish(spawn(*torchrun, "train.py", *QUICK, *flags))
+    finish(spawn(*TORCHRUN, "train.py", *QUICK, *flags))
     assert all(line["pair_share"] == 1 and len(line["routing"]) == 2 for line in steps_of(tmp_path / "run")[:5])
     flags = [tmp_path / "run", "--split", "train", "--batch-size", 2, "--out"]
-    finish(spawn(*torchrun, ROOT / "evaluate.py", *flags, tmp_path / "two.json"))
+    finish(spawn(*TORCHRUN, ROOT / "evaluate.py", *flags, tmp_path / "two.json"))
     call("evaluate", *flags, tmp_path / "one.json")
     one, two = (json.loads((tmp_path / f"{n}.predictions.json").read_bytes()) for n in ("one", "two"))
     assert one and [(row["image_id"], row["bbox"]) for row in one] == [(row["image_id"], row["bbox"]) for row in two]

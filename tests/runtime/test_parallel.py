@@ -1,0 +1,30 @@
+import pytest
+from helpers import ROOT, TORCHRUN, finish, spawn
+
+ENDINGS = """
+import sys, weakref
+from contextlib import suppress
+import torch.distributed as dist
+from runtime.parallel import RANK, gather, use_device
+
+used, kept, all_gather = [], [], dist.all_gather
+def spy(tensors, tensor, group=None):
+    used.append(weakref.ref(group or dist.group.WORLD))
+    return all_gather(tensors, tensor, group)
+dist.distributed_c10d.all_gather = spy
+
+with suppress(SystemExit), use_device("cpu"):
+    kept.append(dist.group.WORLD)  # as torch.distributed.nn does, once transformers imports it
+    assert gather(RANK) == [0, 1]
+    if sys.argv[1] == "stopped":
+        sys.exit(143)
+assert used and all(group() is None for group in used)
+"""
+
+
+@pytest.mark.parametrize("ending", ["finished", "stopped"])
+def test_the_group_that_gathers_is_gone_before_python_exits(tmp_path, monkeypatch, ending):
+    # If it is not, a process now and then aborts as it exits, and torchrun kills the others.
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    (tmp_path / "endings.py").write_text(ENDINGS)
+    finish(spawn(*TORCHRUN, tmp_path / "endings.py", ending))
