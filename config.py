@@ -199,7 +199,8 @@ def inherit(config: Config, given: set[str]) -> None:
     saved = Path(find_checkpoint(config.model), "config.json")
     if stored.is_file() and read_json(stored).get("rules", 1) == 1:
         return
-    trained = read_json(saved).get("crossvl") if saved.is_file() else None
+    checkpoint = read_json(saved) if saved.is_file() else {}
+    trained = checkpoint.get("crossvl")
     if not trained:
         return
     processor = read_json(saved.with_name("processor_config.json"))
@@ -208,7 +209,7 @@ def inherit(config: Config, given: set[str]) -> None:
         setattr(config, name, trained[name])
     if trained.get("pool_bins") and "pool_bins" not in given:
         config.pool_bins = True
-    is_tiny = read_json(saved)["text_config"]["d_model"] == tiny.WIDTH
+    is_tiny = checkpoint["text_config"]["d_model"] == tiny.WIDTH
     if is_tiny and config.recipe == "strong" and "lr" not in given:
         config.lr = TINY["lr"]  # Florence-2's rate would not move it
 

@@ -192,8 +192,8 @@ def train(
 
     # While other processes fill the frame cache, settle checkpointing and compile the model.
     if config.epochs:
-        targets, _ = loader.draw(range(len(frames)), config.seed)
         with loader.cache.filling(all_frames[LOCAL_RANK::LOCAL_WORLD_SIZE], config.workers):
+            targets, _ = loader.draw(range(len(frames)), config.seed)
             fit_to_device(
                 net,
                 first=load_step(next(curriculum.steps())).batches[0],

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from decode.tiles import WHOLE
-from readers.frames import Frame, box_areas, by_view
+from readers.frames import Frame, by_view
 from readers.images import FrameCache
-from readers.tiling import VISIBLE
+from readers.tiling import clip_to
 
 GREY = 114  # of what a zoom leaves empty
 
@@ -63,15 +63,21 @@ class Augmentation:
         rng = np.random.default_rng([*seed, 2])  # apart from the curriculum's draws
         variants = []
         for frame, change in zip(frames, self.draw_changes(rng, len(frames)), strict=True):
-            pieces = self.draw_pieces(rng, frame) if rng.random() < self.mosaic else []
-            if pieces:
-                boxes, labels = mosaic_boxes(pieces, self.cache.size)
-            if not pieces or len(boxes) > self.most_boxes:  # the rest would be taught as background
-                pieces = []
-                boxes, labels = fractions(frame), frame.labels[frame.wanted]
+            pieces, boxes, labels = self.draw_content(rng, frame)
             boxes, shown = move_boxes(boxes, change)
             variants.append(Variant(boxes[shown], labels[shown], change, pieces))
         return variants
+
+    def draw_content(
+        self, rng: np.random.Generator, frame: Frame
+    ) -> tuple[list[Piece], np.ndarray, np.ndarray]:
+        """A mosaic's pieces, or none for the frame as it is; and the boxes and labels."""
+        if rng.random() < self.mosaic:
+            pieces = self.draw_pieces(rng, frame)
+            boxes, labels = mosaic_boxes(pieces, self.cache.size)
+            if len(boxes) <= self.most_boxes:  # any more would be taught as background
+                return pieces, boxes, labels
+        return [], frame.fractions(), frame.labels[frame.wanted]
 
     def draw_changes(self, rng: np.random.Generator, count: int) -> np.ndarray:
         larger = (1 + self.zoom) ** rng.uniform(-1, 1, (count, 1))
@@ -88,7 +94,7 @@ class Augmentation:
         others = self.frames_of[frame.view]
         pieces = []
         for target in rng.permutation(quarters):
-            boxes = fractions(frame)
+            boxes = frame.fractions()
             centre = rng.choice(boxes).reshape(2, 2).mean(0) if len(boxes) else rng.random(2)
             size = target[2:] - target[:2]
             corner = side * centre - size * rng.uniform(0.25, 0.75, 2)
@@ -105,26 +111,16 @@ class Augmentation:
         return torch.from_numpy(np.stack([variant.change for variant in variants])).float()
 
 
-def fractions(frame: Frame) -> np.ndarray:
-    return frame.boxes[frame.wanted] / (frame.size * 2)
-
-
 def crop(pixels: np.ndarray, window: np.ndarray) -> np.ndarray:
     x1, y1, x2, y2 = window
     return pixels[y1:y2, x1:x2]
-
-
-def clip_to(boxes: np.ndarray, window: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """[n, 4] -> their parts inside the window, and which of them still show."""
-    clipped = boxes.reshape(-1, 2, 2).clip(window[:2], window[2:]).reshape(-1, 4)
-    return clipped, box_areas(clipped) >= VISIBLE * box_areas(boxes)
 
 
 def mosaic_boxes(pieces: Sequence[Piece], side: int) -> tuple[np.ndarray, np.ndarray]:
     """With their labels."""
     all_boxes, all_labels = [], []
     for frame, source, target in pieces:
-        boxes, shown = clip_to(fractions(frame) + (target - source) / side, target / side)
+        boxes, shown = clip_to(frame.fractions() + (target - source) / side, target / side)
         all_boxes.append(boxes[shown])
         all_labels.append(frame.labels[frame.wanted][shown])
     return np.concatenate(all_boxes), np.concatenate(all_labels)

@@ -52,6 +52,10 @@ class Frame:
         """Which boxes a model is taught, and must find."""
         return ~(self.crowd | self.difficult)
 
+    def fractions(self) -> np.ndarray:
+        """The wanted boxes, as fractions of the image."""
+        return self.boxes[self.wanted] / (self.size * 2)
+
     def in_ignored_region(self, boxes: np.ndarray) -> np.ndarray:
         """Which of these lie at least half in one, which is VisDrone's rule."""
         inside = np.zeros(len(boxes), dtype=bool)

@@ -24,8 +24,16 @@ def with_tiles(frames: Sequence[Frame], n: int) -> list[Frame]:
 
 
 def cut_tile(frame: Frame, window: Window) -> Frame:
-    x1, y1, x2, y2 = np.multiply(window, frame.size * 2).tolist()
-    boxes = frame.boxes.clip([x1, y1, x1, y1], [x2, y2, x2, y2]) - [x1, y1, x1, y1]
+    edges = np.multiply(window, frame.size * 2)
+    boxes, shown = clip_to(frame.boxes, edges)
+    x1, y1, x2, y2 = edges.tolist()
+    boxes -= [x1, y1, x1, y1]
     tile = replace(frame, size=(x2 - x1, y2 - y1), boxes=boxes, areas=box_areas(boxes), crop=window)
-    tile.keep(tile.areas >= VISIBLE * box_areas(frame.boxes))
+    tile.keep(shown)
     return tile
+
+
+def clip_to(boxes: np.ndarray, window: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """[n, 4] -> their parts inside the window, and which of them still show."""
+    clipped = boxes.reshape(-1, 2, 2).clip(window[:2], window[2:]).reshape(-1, 4)
+    return clipped, box_areas(clipped) >= VISIBLE * box_areas(boxes)

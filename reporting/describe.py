@@ -26,7 +26,7 @@ def geometry(frames: Sequence[Frame]) -> dict[str, float | None]:
     areas are in percent of the image's."""
     values: dict[str, list[float]] = {key: [] for key in GEOMETRY}
     for frame in frames[:: math.ceil(len(frames) / GEOMETRY_SAMPLE)]:
-        boxes = frame.boxes[frame.wanted] / (frame.size * 2)
+        boxes = frame.fractions()
         centres = (boxes[:, :2] + boxes[:, 2:]) / 2
         covered = np.zeros((GRID, GRID), dtype=bool)
         for x1, y1, x2, y2 in (boxes * GRID).round().astype(int).tolist():
