@@ -81,7 +81,8 @@ def hold_out(dataset: Dataset, pairs: Sequence[tuple[int, int]]) -> None:
             for frame in dataset.splits[split]:
                 dataset.category_ids[split, frame.view] = dataset.category_ids["train", frame.view]
             note = f"there is no {split} split, so {len(held):,} images are held out of train"
-            dataset.notes.append(f"{note} as whole {how}: {first_few(sorted(names), 3)}")
+            shown = [name or "(unnamed)" for name in sorted(names)]
+            dataset.notes.append(f"{note} as whole {how}: {first_few(shown, 3)}")
         if chosen:
             break
     dataset.splits["train"] = frames

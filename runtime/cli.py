@@ -51,6 +51,8 @@ def one_line_errors() -> Iterator[None]:
     except RuntimeError as error:
         if "out of memory" in str(error) or "allocate memory" in str(error):
             sys.exit(f"error: {OUT_OF_MEMORY}")
+        if "gloo/transport/tcp/pair" in str(error):  # a closed connection, however it is worded
+            sys.exit("error: another process of this job has stopped; see its message")
         raise
 
 

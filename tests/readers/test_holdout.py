@@ -55,3 +55,8 @@ def test_a_validation_split_that_is_not_downloaded_is_not_replaced(tmp_path):
     write_split(tmp_path / "data/val", ["a.png"])
     (tmp_path / "data/val/a.png").unlink()
     assert "no val split" in refusal(train, tmp_path / "data", tmp_path / "run", "--method", "cpa")
+
+
+def test_a_clip_whose_frames_are_only_numbered_shows_in_the_note(tmp_path):
+    write_split(tmp_path / "train", ["1.png", "2.png", *(f"road_{number}.png" for number in range(10))])
+    assert any(note.endswith("by name: (unnamed)") for note in load_dataset([tmp_path]).notes)

@@ -1,5 +1,6 @@
 import pytest
-from helpers import ROOT, TORCHRUN, finish, spawn
+from filelock import FileLock
+from helpers import QUICK, ROOT, TORCHRUN, finish, spawn
 
 ENDINGS = """
 import sys, weakref
@@ -28,3 +29,14 @@ def test_the_group_that_gathers_is_gone_before_python_exits(tmp_path, monkeypatc
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     (tmp_path / "endings.py").write_text(ENDINGS)
     finish(spawn(*TORCHRUN, tmp_path / "endings.py", ending))
+
+
+def test_a_refusal_that_only_the_main_process_sees_is_no_crash_in_the_other(scenes, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    script = tmp_path / "patient.py"  # or torchrun might end the other process before it notices
+    script.write_text("import signal, train\nsignal.signal(signal.SIGTERM, signal.SIG_IGN)\ntrain.main()")
+    with FileLock(tmp_path / "run/.lock"):
+        job = spawn(*TORCHRUN, script, *QUICK, "--data", scenes, "--out", tmp_path / "run")
+        _, err = job.communicate(timeout=600)
+    assert job.returncode and "another job is writing this run" in err
+    assert "another process of this job has stopped" in err and "RuntimeError" not in err
