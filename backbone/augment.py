@@ -106,8 +106,9 @@ class Augmentation:
     def apply(self, variants: Sequence[Variant], pixels: Tensor) -> Tensor:
         """Copy the mosaics into uint8 [B, H, W, 3]. Returns what is left to do, as [B, 4]."""
         for variant, image in zip(variants, pixels.numpy(), strict=True):
-            for frame, source, target in variant.pieces:
-                crop(image, target)[:] = crop(self.cache.load(frame), source)
+            for number, (frame, source, target) in enumerate(variant.pieces):
+                whole = image if number == 0 else self.cache.load(frame)  # its own comes first
+                crop(image, target)[:] = crop(whole, source)
         return torch.from_numpy(np.stack([variant.change for variant in variants])).float()
 
 

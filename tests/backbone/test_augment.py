@@ -3,10 +3,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import random_boxes
+from helpers import frame_with, random_boxes
 
 from backbone.augment import Augmentation, change_pixels
-from readers.frames import Frame, box_areas
+from readers.frames import box_areas
 
 SIDE = 200
 
@@ -24,10 +24,7 @@ def augmented(seed, views=("aerial", "aerial"), **settings):
     rng, frames = np.random.default_rng(seed), []
     for label, view in enumerate(views):
         boxes = random_boxes(rng, 1, (SIDE, SIDE), (0.2, 0.4)).round() * [2, 3, 2, 3]
-        crowd = np.zeros(1, dtype=bool)
-        frames.append(
-            Frame(label, "", (2 * SIDE, 3 * SIDE), boxes, np.array([label]), box_areas(boxes), crowd, view=view)
-        )
+        frames.append(frame_with(boxes, [label], (2 * SIDE, 3 * SIDE), label, view=view))
     augmentation = Augmentation(frames, SimpleNamespace(size=SIDE, load=painted), **settings)
     variants = augmentation.draw([seed], frames[:1])
     pixels = torch.from_numpy(painted(frames[0]))[None]
