@@ -17,7 +17,6 @@ from typing import Any, Literal
 import torch
 import tyro
 
-from backbone import checkpoints
 from benchmark import gpu_check, launches, measure, whole_run, workload
 from benchmark.text import as_text, ratio
 from benchmark.workload import Case, Setup
@@ -72,7 +71,7 @@ def run(options: Options, device: torch.device, folder: Path) -> dict[str, Any]:
     on_gpu = device.type == "cuda"
     compile = on_gpu if options.compile is None else options.compile
     setup = Setup(folder / "model", device, options.precision, compile)
-    checkpoints.save(setup.model, *workload.make_model(options.shape), None)
+    workload.save_model(options.shape, setup.model)
     peak = measure.matmul_peak(device, options.precision)
     torch.cuda.empty_cache()
     cases: dict[str, Any] = {}

@@ -15,13 +15,14 @@ from typing import Any, Literal
 
 import tyro
 
-from backbone import tiny
+import demo
 from decode.loading import find_checkpoint
 from decode.tiles import MAX_TILES
 from readers.frames import Dataset
-from runtime.cli import Problem, Switch
+from runtime.cli import Problem, Switch, in_a_study
 from runtime.files import read_json
 from runtime.parallel import CORES, Precision
+from runtime.run_folder import folder_for_todays_code
 
 FLORENCE = "florence-community/Florence-2-base"
 
@@ -82,9 +83,13 @@ class Config:
     device: str = "auto"
     workers: int = CORES  # that load images; by default one for each core
     cache: bool = True  # keep resized frames on disk, in $CROSSVL_CACHE or ~/.cache/crossvl
+    fast: bool = True  # --no-fast runs transformers' own layers and its generate
     compile: Switch = None  # torch.compile training and detection; by default on CUDA
     save_minutes: float = 5.0  # how often to save the state that a killed run resumes from
     wandb: bool = False  # send the log to Weights & Biases
+
+    def __post_init__(self) -> None:
+        self.given: set[str] = set()  # the settings that the command line names
 
     @property
     def uses_cpa(self) -> bool:
@@ -104,6 +109,7 @@ class Config:
 
     def for_checkpoint(self, dataset: Dataset, before: dict[str, Any]) -> dict[str, Any]:
         """A checkpoint remembers how it is to be used. `before` is what the model came with."""
+        settings = {key: value for key, value in self.settings().items() if key not in NOT_SHARED}
         usage = {
             "classes": dataset.classes,
             "label": dataset.label,
@@ -112,12 +118,31 @@ class Config:
             "nms": self.nms,
             "pool_bins": self.pool_bins,
             "chosen_classes": list(self.classes),
+            "settings": settings,
         }
-        if self.epochs == 0 and "classes" not in before:  # it keeps its own words and positions
+        if self.epochs == 0 and before["classes"] is None:  # it keeps its own words and positions
             del usage["classes"]
             if self.max_length == Config.max_length:
                 del usage["max_length"]
         return usage
+
+    @classmethod
+    def of_checkpoint(cls, settings: dict[str, Any]) -> "Config":
+        """A flag that is newer than the checkpoint has its default."""
+        known = cls().settings()
+        return cls(**{key: value for key, value in settings.items() if key in known})
+
+    def changes_from(self, stored: dict[str, Any], flags_only: bool) -> list[str]:
+        """How it differs from a stored run's settings, or only the command line's flags do."""
+        asked = self.settings()
+        if flags_only:
+            asked = stored | {key: value for key, value in asked.items() if key in self.given}
+        then, now = defining_settings(stored), defining_settings(asked)
+        changes = []
+        for key in sorted(then | now):
+            if then.get(key) != now.get(key):
+                changes.append(f"{key} was {then.get(key)} and is now {now.get(key)}")
+        return changes
 
     def settings(self) -> dict[str, Any]:
         """As a run's config.json holds them."""
@@ -143,8 +168,9 @@ STRONG: dict[str, Any] = {"mosaic": 0.5, "flip": 0.5, "zoom": 0.3, "pool_bins": 
 # These change how the work is done, and not what it computes. Data is compared by its content.
 FREE_SETTINGS = {
     "out", "data", "device", "workers", "batch_size", "accumulation", "eval_batch_size",
-    "gradient_checkpointing", "compile", "cache", "save_minutes", "wandb",
+    "gradient_checkpointing", "fast", "compile", "cache", "save_minutes", "wandb",
 }  # fmt: skip
+NOT_SHARED = {"out", "data", "model"}  # a checkpoint may be published, so it holds no paths
 
 LOWEST = {
     "limit": 1, "batch_size": 1, "accumulation": 1, "keep": 1, "watch": 1, "eval_batch_size": 1,
@@ -173,7 +199,7 @@ def defaults_for(model: str, recipe: str, lora: int) -> dict[str, Any]:
 def read_config(args: Sequence[str]) -> Config:
     """The command line -> a checked Config. A flag that is given wins over any default."""
     config = tyro.cli(Config, args=args)
-    given = flags_in(args)
+    given = config.given = flags_in(args)
 
     if not config.data and os.environ.get("MAVREC_ROOT"):
         config.data = (os.environ["MAVREC_ROOT"],)
@@ -188,12 +214,12 @@ def read_config(args: Sequence[str]) -> Config:
         config.min_steps = 0
     if config.model != "tiny" and Path(config.model).is_dir():
         config.model = str(Path(config.model).resolve())
-        inherit(config, given)
+        inherit(config)
     check(config)
     return config
 
 
-def inherit(config: Config, given: set[str]) -> None:
+def inherit(config: Config) -> None:
     """A checkpoint of ours is trained on as it was trained. Runs of format 1 did not do that."""
     stored = run_path(config) / "config.json"
     saved = Path(find_checkpoint(config.model), "config.json")
@@ -205,12 +231,12 @@ def inherit(config: Config, given: set[str]) -> None:
         return
     processor = read_json(saved.with_name("processor_config.json"))
     trained["image_size"] = processor["image_processor"]["size"]["height"]
-    for name in ({"image_size", "tiles", "max_length", "nms"} & trained.keys()) - given:
+    for name in ({"image_size", "tiles", "max_length", "nms"} & trained.keys()) - config.given:
         setattr(config, name, trained[name])
-    if trained.get("pool_bins") and "pool_bins" not in given:
+    if trained.get("pool_bins") and "pool_bins" not in config.given:
         config.pool_bins = True
-    is_tiny = checkpoint["text_config"]["d_model"] == tiny.WIDTH
-    if is_tiny and config.recipe == "strong" and "lr" not in given:
+    is_tiny = checkpoint["text_config"]["d_model"] == demo.WIDTH
+    if is_tiny and config.recipe == "strong" and "lr" not in config.given:
         config.lr = TINY["lr"]  # Florence-2's rate would not move it
 
 
@@ -234,6 +260,37 @@ def check(config: Config) -> None:
     if config.uses_curriculum and config.global_batch % 2:
         need = "an even --batch-size x --accumulation"
         raise Problem(f"a pair shares a step, so --method {config.method} needs {need}")
+
+
+def unused_flags(config: Config) -> dict[str, str]:
+    """Each flag that is set, and would do nothing, with what it needs."""
+    needs: dict[str, str] = {}
+    if not config.uses_cpa:
+        cpa_flags = ["single_path", "align_weight", "entropy_weight"]
+        needs |= dict.fromkeys(cpa_flags, "--method cpa or both")
+    elif config.single_path:
+        needs["entropy_weight"] = "CPA's gate, which --single-path leaves out"
+    if not config.uses_curriculum:
+        curriculum_flags = ["t1", "t2", "pair_probability", "random_partners"]
+        needs |= dict.fromkeys(curriculum_flags, "--method curriculum or both")
+    if not config.lora:
+        needs["lora_alpha"] = "--lora"
+    if not config.fast and config.compile:
+        needs["compile"] = "the fast path, which --no-fast turns off"
+
+    unused = {}
+    for name, need in needs.items():
+        if name in config.given and getattr(config, name) != getattr(Config, name):
+            unused[f"--{name.replace('_', '-')}"] = need
+    return unused
+
+
+def refuse_unused_flags(config: Config) -> None:
+    """A study gives its flags to every method, and a run that has begun keeps its own."""
+    if in_a_study() or (run_path(config) / "config.json").is_file():
+        return
+    for flag, need in unused_flags(config).items():
+        raise Problem(f"{flag} would do nothing in this run: it needs {need}")
 
 
 def check_tiles(n: int) -> None:
@@ -286,6 +343,8 @@ def run_name(config: Config) -> str:
 
 
 def run_path(config: Config) -> Path:
+    """A run that the user named keeps its folder. Any other gets a new one after an edit."""
     if config.out:
         return Path(config.out)
-    return Path("runs" if config.data else "runs/demo") / run_name(config)
+    folder = Path("runs" if config.data else "runs/demo") / run_name(config)
+    return folder if config.tag else folder_for_todays_code(folder)

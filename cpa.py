@@ -88,7 +88,8 @@ def align(aligner: nn.Module, fused: Tensor, text_mean: Tensor) -> dict[str, Ten
     """L_align for each image, with the one shared aligner on both sides. It is a mean over d
     where the paper prints a sum, which would swamp the detection loss."""
     aligned_visual, aligned_text = aligner(fused).float(), aligner(text_mean).float()
-    return {"align": (aligned_visual - aligned_text).square().mean(1), "aligned": aligned_visual}
+    loss = (aligned_visual - aligned_text).square().mean(1)
+    return {"align": loss, "fused": fused.float(), "aligned": aligned_visual}
 
 
 class CPA(nn.Module):
@@ -111,7 +112,7 @@ class CPA(nn.Module):
     def forward(self, visual: Tensor, text: Tensor, text_mask: Tensor) -> dict[str, Tensor]:
         """Takes V [B, N, d], T [B, L, d] and a mask [B, L] that is true on real tokens.
         Returns, in fp32, the losses `align` and `entropy` [B], the routing `complexity` and
-        `weights` [B, P], and `aligned` [B, d]."""
+        `weights` [B, P], and the vectors `fused` and `aligned` [B, d]."""
         visual_stats = visual_statistics(visual)
         text_stats = text_statistics(text, text_mask)
         return self.route(visual_stats, text_stats, self.paths(visual))

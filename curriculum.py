@@ -1,6 +1,6 @@
 """Paired Curriculum Learning (paper, Section 3.5): which images share an optimizer step.
 
-No loss links the two views. Every method sees each image once an epoch, and they differ in order
+No loss links the two views. Every method sees each image equally often, and they differ in order
 alone. This file imports no sibling; copy it anywhere.
 """
 
@@ -20,20 +20,18 @@ def p_pair(t: float, t1: float = 0.3, t2: float = 0.7) -> float:
     return (t2 - t) / (t2 - t1)
 
 
-def epoch_steps(
+def one_pass(
     count: int,
     pairs: Sequence[tuple[int, int]],
     chances: Sequence[float],
     batch: int,
-    seed: int,
-    epoch: int,
+    rng: np.random.Generator,
 ) -> list[list[int]]:
-    """One epoch over images 0 to count - 1, as steps of `batch` images; the last may be short.
+    """Images 0 to count - 1, once each, as steps of `batch` images; the last may be short.
 
     A step is made of slots of two images. In step s a slot holds one of `pairs` with probability
     chances[s], and else two unrelated images. With no pairs this is a plain shuffle.
     """
-    rng = np.random.default_rng([seed, epoch])
     slots = count // 2
     step_of_slot = 2 * np.arange(slots) // batch
     wants_pair = np.flatnonzero(rng.random(slots) < np.asarray(chances)[step_of_slot])
@@ -49,11 +47,30 @@ def epoch_steps(
 
 
 def random_partners(
-    pairs: Sequence[tuple[int, int]], seed: int, epoch: int
+    pairs: Sequence[tuple[int, int]], seed: int, draw: int
 ) -> list[tuple[int, int]]:
     """A control: steps still balance the views, but partners no longer show the same moment."""
-    shuffled = np.random.default_rng([seed, epoch, 1]).permutation(len(pairs))
+    shuffled = np.random.default_rng([seed, draw, 1]).permutation(len(pairs))
     return [(ground, pairs[other][1]) for (ground, _), other in zip(pairs, shuffled, strict=True)]
+
+
+def epoch_steps(
+    count: int,
+    pairs: Sequence[tuple[int, int]],
+    chances: Sequence[float],
+    batch: int,
+    seed: int,
+    epoch: int,
+    passes: int = 1,
+    shuffle_partners: bool = False,
+) -> list[list[int]]:
+    """An epoch is one pass over the images, as in the paper, or several where data is small."""
+    steps = []
+    for number, its_chances in enumerate(np.reshape(chances, (passes, -1)).tolist(), start=1):
+        draw = (epoch - 1) * passes + number  # counts the whole run's passes
+        its_pairs = random_partners(pairs, seed, draw) if shuffle_partners else pairs
+        steps += one_pass(count, its_pairs, its_chances, batch, np.random.default_rng([seed, draw]))
+    return steps
 
 
 def pair_share(step: Sequence[int], pairs: set[tuple[int, int]]) -> float:
@@ -75,9 +92,10 @@ class Curriculum:
     t2: float = 0.7
     chances: tuple[float, float] = (1.0, 0.0)  # of a pair, before t1 and after t2
     shuffle_partners: bool = False
+    passes: int = 1  # over the images, in an epoch
 
     def __post_init__(self) -> None:
-        self.steps_per_epoch = math.ceil(self.images / self.batch)
+        self.steps_per_epoch = self.passes * math.ceil(self.images / self.batch)
         self.total_steps = self.epochs * self.steps_per_epoch
 
     def epoch(self, step: int) -> int:
@@ -93,10 +111,16 @@ class Curriculum:
         for epoch in range(self.epoch(start), self.epochs + 1):
             numbers = range((epoch - 1) * self.steps_per_epoch, epoch * self.steps_per_epoch)
             chances = [self.chance(number) for number in numbers]
-            pairs = self.pairs
-            if self.shuffle_partners:
-                pairs = random_partners(pairs, self.seed, epoch)
-            steps = epoch_steps(self.images, pairs, chances, self.batch, self.seed, epoch)
+            steps = epoch_steps(
+                self.images,
+                self.pairs,
+                chances,
+                self.batch,
+                self.seed,
+                epoch,
+                self.passes,
+                self.shuffle_partners,
+            )
             for number, images in zip(numbers, steps, strict=True):
                 if number >= start:
                     yield number, images

@@ -9,31 +9,40 @@ curriculum.py decides which images share a step.
 """
 
 import json
+import math
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 import tyro
 from tyro.conf import Positional
 
-from backbone.augment import Augmentation, Variant
-from curriculum import pair_share
-from decode.vocabulary import Vocabulary
+import demo
+from config import Config
+from curriculum import Curriculum, pair_share
+from decode import Vocabulary
 from model import Batch, to_tokens
+from readers.augment import Augmentation, Variant
 from readers.checks import check_leaks, check_pairs, check_splits, check_views
 from readers.classes import choose_classes
+from readers.fingerprint import fingerprint
 from readers.folders import read_folders
 from readers.frames import RULES, SPLITS, Dataset, Frame, by_view
 from readers.holdout import hold_out
 from readers.images import FrameCache
+from readers.tiling import with_tiles
 from readers.words import MAVREC_NAME, clip_of, fold, without_view_words
 from reporting import describe, pictures
 from runtime.cli import Problem, one_line_errors, say
 from runtime.files import refuse_to_overwrite
-from runtime.parallel import RANK, WORLD_SIZE
+from runtime.parallel import LOCAL_RANK, LOCAL_WORLD_SIZE, RANK, WORLD_SIZE, prefetch
+from runtime.run_folder import Run
 
 
 def load_dataset(
@@ -45,6 +54,7 @@ def load_dataset(
 ) -> Dataset:
     """One folder, or a ground and an aerial one. `limit` keeps that many frames of each split."""
     dataset = read_folders([Path(folder) for folder in folders], needed, rules)
+    dataset.rules = rules
     for frames in dataset.splits.values():
         name_moments(frames, without_view_words if rules > 1 else fold)
     first_split = next(iter(dataset.splits.values()), [])
@@ -60,6 +70,41 @@ def load_dataset(
         dataset.label = f"{dataset.label} [partial: {limit} images a split]".strip()
         for split, frames in dataset.splits.items():
             dataset.splits[split] = subset(frames, limit)
+    return dataset
+
+
+def load_training_data(config: Config, run: Run) -> Dataset:
+    """Refuse data that the method cannot train on, and else say what it holds."""
+    folders = config.data or [demo.scenes()]
+    dataset = load_dataset(folders, config.limit, SPLITS, run.rules() or RULES, config.classes)
+    check_splits(dataset)
+    pairs = find_pairs(dataset.splits["train"])
+    if config.uses_curriculum and not pairs:
+        cause = "the curriculum needs ground-aerial pairs, and there are none"
+        raise Problem(f"{dataset.source}: {cause}; use baseline or cpa")
+
+    where = f"{dataset.label} {dataset.source}".strip()
+    images = ", ".join(f"{len(frames):,} {split}" for split, frames in dataset.splits.items())
+    say(f"{where}: {images} images, {len(pairs):,} training pairs, {len(dataset.classes)} classes")
+    for note in dataset.notes:
+        say(f"note: {note}")
+    return dataset
+
+
+def load_run_data(run: Run, needed: Sequence[str] = ("val", "test")) -> Dataset:
+    """Some splits of the data that a run was trained on, and of no other."""
+    config = run.config()
+    settings = config["settings"]
+    folders = settings["data"] or [demo.scenes()]
+    dataset = load_dataset(
+        folders, settings["limit"], needed, config["rules"], settings.get("classes", ())
+    )
+    hashes = fingerprint(dataset)
+    for part, stored in config["data"].items():
+        if part.split()[0] in needed and hashes.get(part) != stored:
+            fault = "has changed since it was trained" if part in hashes else "is not there now"
+            advice = "evaluate.py takes other data with --data"
+            raise Problem(f"{run.folder}: its {part} data {fault}; {advice}")
     return dataset
 
 
@@ -114,21 +159,6 @@ def subset(frames: Sequence[Frame], count: int) -> list[Frame]:
     return [frame for frame in frames if id(frame) in chosen]
 
 
-def check_for_training(dataset: Dataset, needs_pairs: bool) -> None:
-    """Refuse data that a method cannot train on, and else say what it holds."""
-    check_splits(dataset)
-    pairs = find_pairs(dataset.splits["train"])
-    if needs_pairs and not pairs:
-        cause = "the curriculum needs ground-aerial pairs, and there are none"
-        raise Problem(f"{dataset.source}: {cause}; use baseline or cpa")
-
-    where = f"{dataset.label} {dataset.source}".strip()
-    images = ", ".join(f"{len(frames):,} {split}" for split, frames in dataset.splits.items())
-    say(f"{where}: {images} images, {len(pairs):,} training pairs, {len(dataset.classes)} classes")
-    for note in dataset.notes:
-        say(f"note: {note}")
-
-
 # Batches: an optimizer step's images -> this process's micro-batches of pixels and tokens.
 
 
@@ -139,7 +169,7 @@ class Step:
     images: int  # in all processes
     tokens: int  # in all processes
     pair_share: float = 0.0
-    stand_in: bool = False  # this process has no image, and runs one only to keep in step
+    is_idle: bool = False  # this process has no image, and runs one only to keep in step
 
     @property
     def views(self) -> list[str]:
@@ -150,20 +180,13 @@ class BatchLoader:
     """Frames, with their pairs and their target tokens. Images are named by their indices."""
 
     def __init__(
-        self,
-        frames: Sequence[Frame],
-        vocabulary: Vocabulary,
-        max_length: int,
-        cache: FrameCache,
-        augmentation: Augmentation | None = None,
+        self, frames: Sequence[Frame], vocabulary: Vocabulary, max_length: int, cache: FrameCache
     ) -> None:
         self.frames = frames
         self.vocabulary = vocabulary
         self.max_length = max_length
         self.cache = cache
-        self.augmentation = augmentation or Augmentation(frames, cache)
         self.pairs = find_pairs(frames)
-        self.pair_set = set(self.pairs)
         self.partner_of = dict(self.pairs) | {aerial: ground for ground, aerial in self.pairs}
         self.targets: list[np.ndarray] = []
         self.left_out: list[int] = []  # for each image, the boxes that did not fit
@@ -172,15 +195,6 @@ class BatchLoader:
             tokens, left_out = to_tokens(boxes, labels, frame.size, vocabulary, max_length)
             self.targets.append(np.array(tokens, dtype=np.int32))
             self.left_out.append(left_out)
-
-    def draw(self, images: Sequence[int], *seed: int) -> tuple[list[np.ndarray], list[Variant]]:
-        """Their targets in training. Beyond the paper, those may be of augmented variants."""
-        variants = self.augmentation.draw(seed, [self.frames[image] for image in images])
-        targets = [self.targets[image] for image in images]
-        for place, each in enumerate(variants):
-            tokens, _ = to_tokens(each.boxes, each.labels, (1, 1), self.vocabulary, self.max_length)
-            targets[place] = np.array(tokens)
-        return targets, variants
 
     def batch(self, images: Sequence[int], targets: Sequence[np.ndarray]) -> Batch:
         frames = [self.frames[image] for image in images]
@@ -196,14 +210,53 @@ class BatchLoader:
             group = images[start : start + batch_size]
             yield self.batch(group, [self.targets[image] for image in group])
 
-    def step(self, number: int, images: list[int], batch_size: int, share: int, seed: int) -> Step:
-        """The processes take `share` neighbours in turn: two, so that a pair stays together."""
-        targets, variants = self.draw(images, seed, number)
+
+class TrainingLoader(BatchLoader):
+    """The training split, in the curriculum's order."""
+
+    def __init__(
+        self, config: Config, dataset: Dataset, tokenizer: Any, device: torch.device
+    ) -> None:
+        frames = with_tiles(dataset.splits["train"], config.tiles)
+        cache = FrameCache(config.image_size, config.cache, pin_memory=device.type == "cuda")
+        super().__init__(frames, Vocabulary(tokenizer, dataset.classes), config.max_length, cache)
+        self.config = config
+        self.all_frames = with_tiles(dataset.frames(), config.tiles)  # of every split
+        self.pair_set = set(self.pairs)
+        self.augmentation = Augmentation(
+            frames, cache, config.mosaic, config.flip, config.zoom, config.max_length
+        )
+
+        # With no chance of a pair, the order is a plain shuffle.
+        steps_of_a_pass = math.ceil(len(frames) / config.global_batch)
+        self.curriculum = Curriculum(
+            images=len(frames),
+            pairs=self.pairs,
+            batch=config.global_batch,
+            epochs=config.epochs,
+            seed=config.seed,
+            t1=config.t1,
+            t2=config.t2,
+            chances=config.pair_probability if config.uses_curriculum else (0.0, 0.0),
+            shuffle_partners=config.random_partners,
+            passes=math.ceil(max(1, config.min_steps) / max(1, config.epochs) / steps_of_a_pass),
+        )
+
+    def steps(self, start: int) -> Iterator[Step]:
+        """From step `start` on, loaded a few ahead."""
+        planned = self.curriculum.steps(start)
+        return prefetch(lambda each: self.step(*each), planned, self.config.workers)
+
+    def step(self, number: int, images: list[int]) -> Step:
+        targets, variants = self.draw(images, self.config.seed, number)
         step = Step(number, [], images=len(images), tokens=sum(map(len, targets)))
         step.pair_share = pair_share(images, self.pair_set)
 
-        mine = [place for place in range(len(images)) if place // share % WORLD_SIZE == RANK]
-        step.stand_in = not mine
+        # The processes take turns at two neighbours, where they can, so that a pair stays together.
+        batch_size = self.config.batch_size
+        turn = 2 if batch_size > 1 and self.config.global_batch >= 2 * WORLD_SIZE else 1
+        mine = [place for place in range(len(images)) if place // turn % WORLD_SIZE == RANK]
+        step.is_idle = not mine
         for start in range(0, len(mine) or 1, batch_size):
             places = mine[start : start + batch_size] or [0]
             batch = self.batch([images[p] for p in places], [targets[p] for p in places])
@@ -212,8 +265,28 @@ class BatchLoader:
             step.batches.append(batch)
         return step
 
-    def notes(self, frames_to_cache: int) -> list[str]:
-        notes = self.cache.notes(frames_to_cache)
+    def draw(self, images: Sequence[int], *seed: int) -> tuple[list[np.ndarray], list[Variant]]:
+        """Their targets. Beyond the paper, those may be of augmented variants."""
+        variants = self.augmentation.draw(seed, [self.frames[image] for image in images])
+        targets = [self.targets[image] for image in images]
+        for place, each in enumerate(variants):
+            tokens, _ = to_tokens(each.boxes, each.labels, (1, 1), self.vocabulary, self.max_length)
+            targets[place] = np.array(tokens)
+        return targets, variants
+
+    def first_batch(self) -> Batch:
+        return self.step(*next(self.curriculum.steps())).batches[0]
+
+    def target_lengths(self) -> list[int]:
+        targets, _ = self.draw(range(len(self.frames)), self.config.seed)
+        return [len(target) for target in targets]
+
+    def filling_cache(self) -> AbstractContextManager[None]:
+        mine = self.all_frames[LOCAL_RANK::LOCAL_WORLD_SIZE]
+        return self.cache.filling(mine, self.config.workers)
+
+    def notes(self) -> list[str]:
+        notes = self.cache.notes(len(self.all_frames))
         if any(self.left_out):
             crowded = f"{np.count_nonzero(self.left_out):,} images have too many boxes for a target"
             notes.append(f"{crowded}; their {sum(self.left_out):,} smallest are left out")
@@ -236,10 +309,8 @@ class Options:
 
 @one_line_errors()
 def main() -> None:
-    from evaluate import best_possible_map  # here, since evaluate.py imports this file
-
     def ceiling(frames: Sequence[Frame]) -> float | None:
-        return best_possible_map(subset(frames, describe.CEILING_SAMPLE), dataset.classes)
+        return describe.best_possible_map(subset(frames, describe.CEILING_SAMPLE))
 
     options = tyro.cli(Options)
     folders = [options.folder, options.aerial] if options.aerial else [options.folder]

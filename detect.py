@@ -20,10 +20,10 @@ import tyro
 from PIL import Image
 from tyro.conf import OmitArgPrefixes, Positional
 
-from decode import tiles
-from decode.detector import Size
-from decode.loading import load_florence
-from evaluate import PredictOptions, Predictor
+from decode.detector import Detector, Size
+from decode.tiles import resized
+from evaluate import PredictOptions, detect, make_detector
+from model import CrossVL
 from readers.media import OUTPUTS, Media, workers_for
 from reporting.annotated import Writer, video_targets, write_records
 from reporting.export import Export
@@ -49,26 +49,26 @@ class Options:
 
 
 def detect_in_media(
-    predictor: Predictor, media: Media, writer: Writer, threshold: float
+    detector: Detector, media: Media, writer: Writer, options: Options
 ) -> Iterator[dict[str, Any]]:
     """Yield a record for each image or frame, once `writer` has saved it."""
 
     def shrink(image: Image.Image) -> Parts:
-        return tiles.resized(image, predictor.detector.tiles, predictor.detector.image_size)
+        return resized(image, detector.tiles, detector.image_size)
 
-    def detect(images: Iterable[Parts], count: int | None) -> Iterator[sv.Detections]:
-        for found in predictor.stream(chain.from_iterable(images), count):
-            yield found.select(np.asarray(found.confidence) >= threshold)
+    def boxes_in(images: Iterable[Parts], count: int | None) -> Iterator[sv.Detections]:
+        for found in detect(detector, chain.from_iterable(images), count):
+            yield found.select(np.asarray(found.confidence) >= options.threshold)
 
-    workers = media.workers_for_images(predictor.options.workers)
-    detections = detect(media.read_images(shrink, workers), len(media.images))
+    workers = media.workers_for_images(options.prediction.workers)
+    detections = boxes_in(media.read_images(shrink, workers), len(media.images))
     yield from writer.images(detections, workers)
     for name, target in video_targets(media.videos).items():
         info = media.video_info(name)
         if info:
-            workers = workers_for(info.width * info.height, predictor.options.workers)
+            workers = workers_for(info.width * info.height, options.prediction.workers)
             count = math.ceil(max(0, info.total_frames or 0) / media.stride) or None
-            detections = detect(prefetch(shrink, media.read_video(name, count), workers), count)
+            detections = boxes_in(prefetch(shrink, media.read_video(name, count), workers), count)
             yield from writer.video(name, detections, target, info, workers)
 
 
@@ -103,16 +103,16 @@ def main() -> None:
     out = output_folder(options.out, options.source)
     records_file = out / "detections.json"
     with use_device(options.device) as device:
-        florence, processor = load_florence(options.checkpoint)
-        predictor = Predictor(florence.to(device), processor, options.prediction, cache=False)
+        net = CrossVL.load(options.checkpoint, device)
+        detector = make_detector(net, options.prediction)
         export = Export(out / "dataset", options.export) if options.export else None
         writer = Writer(media, out, options.pictures, export)
-        records = detect_in_media(predictor, media, writer, options.threshold)
+        records = detect_in_media(detector, media, writer, options)
         counts = write_records(records_file, records, media.failures)
 
     print(f"{counts['boxes']:,} boxes in {counts['frames']:,} images or frames: {records_file}")
     if export:
-        export.finish(predictor.detector.vocabulary.classes)
+        export.finish(net.vocabulary.classes)
         print(f"model-labelled {options.export} data, to be checked before use: {export.folder}")
     if counts["cut_off"]:
         say(f"note: {counts['cut_off']:,} outputs were cut off at the length limit")

@@ -7,7 +7,7 @@
     torchrun --nproc-per-node 8 evaluate.py runs/both-42
 
 There are always two kinds of mAP. `paper` gives every box the same score, as the paper does, and
-`scored` ranks the same boxes by confidence. decode/ turns pixels into boxes, greedily.
+`scored` ranks the same boxes by confidence. The boxes come from model.py's `CrossVL.generate`.
 """
 
 import io
@@ -16,7 +16,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
-from itertools import compress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,44 +26,39 @@ import tyro
 from pycocotools.cocoeval import COCOeval
 from tyro.conf import OmitArgPrefixes, Positional
 
-import demo
-from backbone import layers
-from backbone.tuning import fit_to_job
 from config import check_tiles
-from data import load_dataset
-from decode import tiles
-from decode.detector import Detector, Size, recorded_settings
-from decode.loading import find_checkpoint, load_florence
+from data import BatchLoader, load_dataset, load_run_data, subset
+from decode import Detector, recorded_settings
+from decode.loading import find_checkpoint
 from decode.names import labels_for
-from decode.nms import NMS_IOU, nms
-from decode.vocabulary import from_bins
-from model import to_bins
-from readers.box_checks import drop_empty_boxes
-from readers.classes import choose_as_trained
+from decode.nms import nms
+from fast import FastDetector
+from model import CrossVL
+from readers import predictions
+from readers.classes import add_learned_classes, choose_as_trained
 from readers.coco import find_images_for
-from readers.coco_file import read_coco
-from readers.fingerprint import fingerprint, truth_of
-from readers.folders import leave_out_unlabelled
+from readers.fingerprint import truth_of
 from readers.frames import Dataset, Frame, box_counts, by_view
 from readers.images import FrameCache
-from readers.predictions import as_results, read_predictions
 from readers.tiling import with_tiles
 from reporting import explain, matching, terminal
-from reporting.errors import Scored
 from reporting.matching import FEWEST_BOXES, MAX_DETECTIONS
+from runtime import parallel
 from runtime.cli import MAIN_PROCESS, Problem, Switch, first_few, one_line_errors, progress, say
-from runtime.files import read_json, refuse_to_overwrite, write_json
-from runtime.parallel import (
-    CORES,
-    RANK,
-    WORLD_SIZE,
-    Precision,
-    compute_dtype,
-    gather,
-    prefetch,
-    use_device,
-)
+from runtime.files import refuse_to_overwrite, write_json
+from runtime.parallel import RANK, WORLD_SIZE, Precision, gather
 from runtime.run_folder import Run
+
+Images = Iterator[tuple[np.ndarray, tuple[float, float]]]  # resized pixels, and the original size
+
+
+def detect(detector: Detector, images: Images, frames: int | None) -> Iterator[sv.Detections]:
+    """About `frames` frames, each followed by its tiles -> each frame's final boxes, in order.
+    Every command gets its boxes here. They have `xyxy`, `confidence`, `class_id` and
+    `data["class_name"]`, and come in the order of generation."""
+    for found in detector.stream(images, frames):
+        # Class-wise NMS. The box that was generated first stays; among tiles, the best scored.
+        yield nms(found, detector.nms_iou, by_confidence=detector.tiles > 1)
 
 
 def precision_curves(
@@ -140,15 +134,6 @@ def score(
     }
 
 
-def best_possible_map(frames: Sequence[Frame], classes: Sequence[str]) -> float | None:
-    """That of a perfect model, whose only error is that its coordinates come in bins."""
-    perfect = []
-    for frame in frames:
-        boxes = from_bins(to_bins(frame.boxes[frame.wanted], frame.size), frame.size)
-        perfect.append(sv.Detections(boxes, class_id=frame.labels[frame.wanted]))
-    return coco_map(frames, perfect, classes, "paper")["mAP"]
-
-
 # Running a checkpoint.
 
 
@@ -159,8 +144,9 @@ class PredictOptions:
     tiles: int | None = None  # also look at n x n tiles; by default as the checkpoint was trained
     nms: float | None = None  # the IoU threshold; by default the checkpoint's
     batch_size: int | None = None  # images decoded together; by default what suits the device
-    workers: int = CORES  # threads that load images; by default one for each core
+    workers: int = parallel.CORES  # threads that load images; by default one for each core
     precision: Precision = "auto"  # auto is fp16 on CUDA and fp32 elsewhere
+    fast: bool = True  # --no-fast runs transformers' own layers and its generate
     compile: Switch = None  # torch.compile the model; by default on CUDA, from 500 images on
 
     def __post_init__(self) -> None:
@@ -170,6 +156,8 @@ class PredictOptions:
             raise Problem(f"--nms is {self.nms}, and must be from 0 to 1")
         if self.batch_size is not None and self.batch_size < 1:
             raise Problem(f"--batch-size is {self.batch_size}, and must be at least 1")
+        if self.compile and not self.fast:
+            raise Problem("--compile needs the fast path, which --no-fast turns off")
 
     @classmethod
     def of_run(cls, settings: dict[str, Any]) -> "PredictOptions":
@@ -177,93 +165,105 @@ class PredictOptions:
             batch_size=settings["eval_batch_size"],
             workers=settings["workers"],
             precision=settings["precision"],
+            fast=settings.get("fast", True),
             compile=settings["compile"],
         )
 
 
-class Predictor:
-    """Frames -> their final detections. It uses a model as it was trained, unless `options` or
-    `classes` say otherwise."""
+def make_detector(net: CrossVL, options: PredictOptions) -> Detector:
+    """It uses the network as it was trained, unless `options` say otherwise."""
+    dtype = parallel.compute_dtype(options.precision, net.florence.device)
+    detector = FastDetector(net, dtype=dtype, fast=options.fast)
+    detector.batch_size = options.batch_size
+    detector.compile = options.compile
+    if options.nms is not None:
+        detector.nms_iou = options.nms
+    if options.tiles not in (None, detector.tiles) and net.vocabulary.classes:
+        say(f"note: it was trained with --tiles {detector.tiles}, and may do worse otherwise")
+    detector.tiles = options.tiles or detector.tiles
+    return detector
 
-    def __init__(
-        self,
-        florence: Any,
-        processor: Any,
-        options: PredictOptions,
-        cache: bool,
-        classes: Sequence[str] | None = None,
-    ) -> None:
-        self.options = options
-        dtype = compute_dtype(options.precision, florence.device)
-        self.detector = Detector(florence, processor, classes, layers.encode, dtype)
-        self.detector.tiles = options.tiles or self.detector.tiles
-        trained = recorded_settings(florence)
-        if trained.get("tiles", self.detector.tiles) != self.detector.tiles:
-            say(f"note: it was trained with --tiles {trained['tiles']}, and may do worse otherwise")
-        self.nms_iou: float = trained.get("nms", NMS_IOU) if options.nms is None else options.nms
-        on_gpu = florence.device.type == "cuda"
-        self.cache = FrameCache(self.detector.image_size, cache, pin_memory=on_gpu)
 
-    def __call__(self, frames: Sequence[Frame]) -> list[sv.Detections]:
-        """The processes take the frames in turns, and each of them gets every result."""
+def detect_in_frames(
+    detector: Detector, frames: Sequence[Frame], classes: Sequence[str], workers: int, cache: bool
+) -> list[sv.Detections]:
+    """The processes take the frames in turns, and each of them gets every result."""
+    pixels = FrameCache(detector.image_size, cache)
 
-        def load(image: Frame) -> tuple[np.ndarray, Size]:
-            return self.cache.load(image), image.size
+    def load(image: Frame) -> tuple[np.ndarray, tuple[float, float]]:
+        return pixels.load(image), image.size
 
-        mine = frames[RANK::WORLD_SIZE]
-        images = prefetch(load, with_tiles(mine, self.detector.tiles), self.options.workers)
-        results = progress(self.stream(images, len(mine)), "detecting", total=len(mine))
-        detections: list[Any] = [None] * len(frames)
-        for rank, its_results in enumerate(gather(list(results))):
-            detections[rank::WORLD_SIZE] = its_results
-        return detections
+    mine = frames[RANK::WORLD_SIZE]
+    images = parallel.prefetch(load, with_tiles(mine, detector.tiles), workers)
+    results = []
+    for found in progress(detect(detector, images, len(mine)), "detecting", total=len(mine)):
+        results.append(with_labels(found, classes, detector))
+    detections: list[Any] = [None] * len(frames)
+    for rank, its_results in enumerate(gather(results)):
+        detections[rank::WORLD_SIZE] = its_results
+    return detections
 
-    def stream(
-        self, images: Iterator[tuple[np.ndarray, Size]], frames: int | None
-    ) -> Iterator[sv.Detections]:
-        """Each frame's pixels and size, followed by its tiles' -> its boxes after NMS, in order.
-        `frames` is about how many there are, if that is known."""
-        per_frame = len(tiles.windows(self.detector.tiles))
-        count = None if frames is None else frames * per_frame
-        options = self.options
-        rows, compile = fit_to_job(self.detector, count, options.batch_size, options.compile)
-        for found in self.detector.stream(images, rows, compile):
-            yield nms(found, self.nms_iou, by_confidence=per_frame > 1)
 
-    def labelled(self, frames: Sequence[Frame], classes: Sequence[str]) -> list[sv.Detections]:
-        """With a data set's own labels. `metadata["unmatched"]` has the names that fit none."""
-        detections = []
-        for found in self(frames):
-            names = np.asarray(found.data.get("class_name", []))
-            labels = found.class_id = np.array(labels_for(names.tolist(), classes), dtype=int)
-            found.metadata["unmatched"] = names[labels < 0].tolist()
-            found = found.select(labels >= 0)
-            if self.detector.vocabulary.classes is None:  # a `man` and a `person` are now one
-                found["class_name"] = np.array(classes)[labels[labels >= 0]]
-                found = nms(found, self.nms_iou)
-            detections.append(found)
-        return detections
+def with_labels(found: sv.Detections, classes: Sequence[str], detector: Detector) -> sv.Detections:
+    """With a data set's own labels. `metadata["unmatched"]` has the names that fit none."""
+    names = np.asarray(found.data.get("class_name", []))
+    labels = found.class_id = np.array(labels_for(names.tolist(), classes), dtype=int)
+    found.metadata["unmatched"] = names[labels < 0].tolist()
+    found = found.select(labels >= 0)
+    if detector.net.vocabulary.classes is None:  # untuned: a `man` and a `person` are now one
+        found["class_name"] = np.array(classes)[labels[labels >= 0]]
+        found = nms(found, detector.nms_iou)
+    return found
+
+
+@torch.no_grad()
+def watch(net: CrossVL, dataset: Dataset) -> dict[str, Any]:
+    """The loss and mAP on a few validation frames, in training. They select nothing."""
+    config, device = net.config, net.florence.device
+    frames = subset(dataset.splits["val"], config.watch)
+    cache = FrameCache(config.image_size, config.cache)
+    loader = BatchLoader(with_tiles(frames, config.tiles), net.vocabulary, config.max_length, cache)
+    total = 0.0
+    for batch in loader.batches(range(RANK, len(loader.frames), WORLD_SIZE), config.batch_size):
+        with parallel.autocast(device, config.precision):
+            total += net(batch.to(device))["detection"].sum().item()
+    loss = sum(gather(total)) / sum(map(len, loader.targets))
+
+    result: dict[str, Any] = {"images": len(frames), "val_loss": loss, "mAP": {}, "mAP50": {}}
+    if np.isfinite(loss):
+        options = PredictOptions.of_run(config.settings() | {"compile": False})
+        detector = make_detector(net, options)
+        for view, group in by_view(frames).items():
+            found = detect_in_frames(detector, group, dataset.classes, config.workers, config.cache)
+            scores = coco_map(group, found, dataset.classes, "paper")
+            result["mAP"][view] = scores["mAP"]
+            result["mAP50"][view] = scores["mAP50"]
+    return result
 
 
 def evaluate(
-    predictor: Predictor, dataset: Dataset, split: str, view: str, out: Path | None
-) -> tuple[dict[str, Any], list[sv.Detections]]:
-    """Detect and score. `out` is the file for the figures, and the predictions go beside it."""
+    net: CrossVL,
+    detections: Sequence[sv.Detections],
+    dataset: Dataset,
+    split: str,
+    view: str,
+    out: Path | None,
+) -> dict[str, Any]:
+    """Score its detections. `out` is the file for the figures, and the predictions go beside it."""
     frames = by_view(dataset.splits[split])[view]
-    detections = predictor.labelled(frames, dataset.classes)
     result = score(frames, detections, dataset.classes)
     result["cut_off"] = sum(bool(found.metadata.get("cut_off")) for found in detections)
-    if predictor.detector.vocabulary.classes is None:
+    if net.vocabulary.classes is None:
         names = Counter(name for found in detections for name in found.metadata["unmatched"])
         result["unmatched"] = {"boxes": names.total(), "commonest": dict(names.most_common(10))}
     result["split"] = split
     result["view"] = view
-    result["label"] = recorded_settings(predictor.detector.florence).get("label", "")
+    result["label"] = recorded_settings(net.florence)["label"]
     if out and MAIN_PROCESS:
-        predictions = as_results(frames, detections, dataset.category_ids[split, view])
-        write_json(out.with_suffix(".predictions.json"), predictions, indent=None)
+        rows = predictions.as_results(frames, detections, dataset.category_ids[split, view])
+        write_json(out.with_suffix(".predictions.json"), rows, indent=None)
         write_json(out, result)
-    return result, detections
+    return result
 
 
 # The command.
@@ -287,31 +287,8 @@ class Options:
     prediction: OmitArgPrefixes[PredictOptions] = PredictOptions()
 
 
-def load_run_data(run: Run, needed: Sequence[str] = ("val", "test")) -> Dataset:
-    """Some splits of the data that a run was trained on, and of no other."""
-    config = run.config()
-    settings = config["settings"]
-    folders = settings["data"] or [demo.scenes()]
-    dataset = load_dataset(
-        folders, settings["limit"], needed, config["rules"], settings.get("classes", ())
-    )
-    hashes = fingerprint(dataset)
-    for part, stored in config["data"].items():
-        if part.split()[0] in needed and hashes.get(part) != stored:
-            fault = "has changed since it was trained" if part in hashes else "is not there now"
-            advice = "evaluate.py takes other data with --data"
-            raise Problem(f"{run.folder}: its {part} data {fault}; {advice}")
-    return dataset
-
-
-def score_file(predictions: Path, annotations: Path, options: Options) -> dict[str, Any]:
-    truth, labels = read_coco(annotations, read_json(annotations))
-    if not any(len(frame.boxes) for frame in truth.frames):
-        raise Problem(f"{annotations}: it has no boxes")
-    detections = read_predictions(predictions, truth.frames, labels)
-    detections = list(compress(detections, [frame.labelled for frame in truth.frames]))
-    for note in leave_out_unlabelled(truth) + drop_empty_boxes(truth):
-        say(f"note: {note}")
+def score_file(file: Path, annotations: Path, options: Options) -> dict[str, Any]:
+    truth, detections = predictions.read_with_truth(file, annotations)
     if options.prediction.nms is not None:
         detections = [
             nms(found, options.prediction.nms, by_confidence=True) for found in detections
@@ -322,20 +299,20 @@ def score_file(predictions: Path, annotations: Path, options: Options) -> dict[s
     if options.explain:
         find_images_for(truth, options.data)
         explain.check_folder(options.explain, [frame.path for frame in truth.frames])
-        scored = Scored(truth.frames, detections, classes)
-        result |= explain.write_page(options.explain, predictions.name, scored)
+        scored = explain.Scored(truth.frames, detections, classes)
+        result |= explain.write_page(options.explain, file.name, scored)
     return result
 
 
 def score_checkpoint(name: str, options: Options, device: torch.device) -> dict[str, Any]:
     folder = find_checkpoint(name)
-    florence, processor = load_florence(folder)
+    net = CrossVL.load(folder, device)
     run = Run(Path(folder).resolve().parent)
     if not options.data and not run.log_file.is_file():
         raise Problem(f"{name}: it is not inside a run, so give --data")
     if options.data:
         dataset = load_dataset(options.data, needed=[options.split])
-        choose_as_trained(dataset, recorded_settings(florence).get("chosen_classes", []))
+        choose_as_trained(dataset, recorded_settings(net.florence)["chosen_classes"])
     else:
         dataset = load_run_data(run, needed=[options.split])
     for note in dataset.notes:
@@ -355,26 +332,22 @@ def score_checkpoint(name: str, options: Options, device: torch.device) -> dict[
             f"the data has no {options.split} {options.view or 'split'} with images{there}"
         )
 
-    # The model writes the names that it learned. Any that this data lacks go last, with no truth.
-    # An untuned one writes any name.
-    learned = recorded_settings(florence).get("classes", dataset.classes)
-    unknown = [class_name for class_name in dataset.classes if class_name not in learned]
-    if unknown == dataset.classes:
-        cause = f"the data has none of them: it has {first_few(unknown)}"
-        raise Problem(f"{name} knows {first_few(learned)}, and {cause}")
-    if unknown:
-        say(f"note: the checkpoint was not trained on {first_few(unknown)}, which will score 0")
-    dataset.classes += [class_name for class_name in learned if class_name not in dataset.classes]
+    if net.vocabulary.classes is not None:  # an untuned model writes any name
+        add_learned_classes(dataset, net.vocabulary.classes, name)
 
-    florence.to(device)
-    predictor = Predictor(florence, processor, options.prediction, options.cache)
+    detector = make_detector(net, options.prediction)
+
+    def detections_in(frames: Sequence[Frame]) -> list[sv.Detections]:
+        workers = options.prediction.workers
+        return detect_in_frames(detector, frames, dataset.classes, workers, options.cache)
+
     view = options.view or list(views)[0]  # aerial comes first
-    result, detections = evaluate(predictor, dataset, options.split, view, options.out)
+    detections = detections_in(views[view])
+    result = evaluate(net, detections, dataset, options.split, view, options.out)
     if options.explain:
-        scored = [Scored(views.pop(view), detections, dataset.classes)]
+        scored = [explain.Scored(views.pop(view), detections, dataset.classes)]
         for frames in [] if options.view else views.values():
-            found = predictor.labelled(frames, dataset.classes)
-            scored.append(Scored(frames, found, dataset.classes))
+            scored.append(explain.Scored(frames, detections_in(frames), dataset.classes))
         title = f"{result['label']} {Path(name).name}, {options.split} {view}"
         if MAIN_PROCESS:
             result |= explain.write_page(options.explain, title, *scored)
@@ -394,7 +367,7 @@ def main() -> None:
         if options.out:
             write_json(options.out, result)
     elif options.checkpoint and not options.predictions and not options.annotations:
-        with use_device(options.device) as device:
+        with parallel.use_device(options.device) as device:
             result = score_checkpoint(options.checkpoint, options, device)
         name = f"{result['label']} {result['split']} {result['view']}".strip()
     else:

@@ -1,41 +1,159 @@
-"""Florence-2 as a detector in training: boxes -> tokens, the forward pass, and the loss.
+"""The whole network: Florence-2 as a detector, with CPA beside it in training.
 
     loss = detection + 0.1 * align + 0.01 * entropy
 
 `detection` is the cross-entropy of the target's tokens. The other two are CPA's, from cpa.py, and
-the weights are `Config.loss_weights`. backbone/layers.py runs Florence-2's own layers.
-Shapes: B images, N image tokens, T target tokens in all, L in the longest target, d features.
+the weights are `Config.loss_weights`. Training, validation, evaluate.py and detect.py all run
+`CrossVL`, so an edit to it takes effect in each.
+Shapes: B images, N image tokens, S encoder tokens, L tokens in the longest target, T target tokens
+in all, d features.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers.modeling_outputs import BaseModelOutput
 
-from backbone import augment, layers
-from backbone.layers import Runner
-from backbone.packing import Grid, Shapes, send
-from decode.pixels import normalize
-from decode.vocabulary import BINS, Vocabulary
-from readers.frames import box_areas
+import decode
+import demo
+from config import Config
+from cpa import CPA, SinglePath
+from readers.augment import change_pixels
+from readers.frames import Dataset, box_areas
+from runtime import checkpoints, pretrained
+from runtime.parallel import send
 
-LOSS_CHUNK = 512  # tokens whose logits exist at one time
+
+class CrossVL(nn.Module):
+    def __init__(self, florence: Any, processor: Any, config: Config) -> None:
+        """Every layer and hook belongs here, since `load` builds the network with this too."""
+        super().__init__()
+        self.florence = florence  # transformers' Florence2ForConditionalGeneration
+        self.processor = processor
+        self.config = config  # the flags of the run that trains it, or that trained it
+        width = florence.config.text_config.d_model
+
+        recorded = decode.recorded_settings(florence)
+        self.vocabulary = decode.Vocabulary(processor.tokenizer, recorded["classes"])
+        self.prompt = nn.Buffer(torch.tensor(self.vocabulary.prompt), persistent=False)
+        self.max_length: int = recorded["max_length"]
+        self.pool_bins: bool = recorded["pool_bins"]
+        florence.generation_config = decode.greedy_settings(florence, self.max_length)
+
+        self.cpa: Any = None
+        if config.uses_cpa:  # last, so that every method of one seed starts from the same weights
+            self.cpa = SinglePath(width) if config.single_path else CPA(width)
+
+    def encode(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """RGB from 0 to 255 [B, H, W, 3] -> the paper's V, which is the image's tokens [B, N, d],
+        and the encoder's output [B, S, d], which is all that the decoder sees of the image."""
+        visual = self.florence.get_image_features(decode.normalize(pixels)).pooler_output
+        prompt = self.florence.get_input_embeddings()(self.prompt).expand(len(pixels), -1, -1)
+        encoder = self.florence.model.language_model.encoder
+        memory = encoder(inputs_embeds=torch.cat([visual, prompt], dim=1)).last_hidden_state
+        return visual, memory
+
+    def forward(self, batch: "Batch") -> dict[str, Tensor]:
+        """`detection`, the loss of each token [T], and CPA's outputs for each image."""
+        visual, memory = self.encode(batch.pixels)
+
+        # Teacher forcing: the decoder reads each target one token late, behind the start token.
+        start = self.florence.config.text_config.decoder_start_token_id
+        text = self.florence.model.language_model.decoder(
+            input_ids=F.pad(batch.targets[:, :-1], (1, 0), value=start),
+            attention_mask=batch.mask,
+            encoder_hidden_states=memory,
+            use_cache=False,
+        ).last_hidden_state  # the paper's T, [B, L, d]
+
+        out = {"detection": self.token_losses(batch.unpad(text), batch.unpad(batch.targets))}
+        if self.cpa is not None:  # last, so that its dropout does not shift Florence-2's
+            out |= self.cpa(visual, text, batch.mask)
+        return out
+
+    def token_losses(self, text: Tensor, targets: Tensor) -> Tensor:
+        """The cross-entropy of each token, over the whole vocabulary: [T, d], [T] -> [T]."""
+        return F.cross_entropy(self.florence.lm_head(text).float(), targets, reduction="none")
+
+    @torch.no_grad()
+    def generate(self, batches: Iterable[Tensor]) -> list[decode.Output]:
+        """Batches of pixels, to be read once -> each image's `tokens`, with the distributions from
+        which its boxes get their scores. Decoding is greedy."""
+        memories = []
+        for pixels in batches:
+            _, memory = self.encode(pixels)
+            memories.append(memory)
+
+        # The grammar allows only class names and whole boxes. It comes last among the processors.
+        grammar = decode.Grammar(self.vocabulary, self.pool_bins)
+        generated = self.florence.generate(
+            encoder_outputs=BaseModelOutput(torch.cat(memories)),
+            logits_processor=[grammar],
+            max_new_tokens=self.max_length,
+            bad_words_ids=None,  # the grammar decides where <s> may come
+            return_dict_in_generate=True,
+        )
+        return grammar.outputs(generated)
+
+    def save(self, folder: Path) -> None:
+        """A transformers folder, with the weights of CPA and of any other layer beside it."""
+        with checkpoints.writing(folder, self) as scratch:
+            self.florence.save_pretrained(scratch, state_dict=pretrained.merge_lora(self.florence))
+            self.processor.save_pretrained(scratch)
+            checkpoints.save_other_weights(self, scratch)
+
+    @classmethod
+    def load(cls, name: str | Path, device: str | torch.device = "cpu") -> "CrossVL":
+        """From a checkpoint, a run's folder or a hub name, in eval mode."""
+        florence, processor = decode.load_florence(str(name))
+        saved = checkpoints.Saved(name, florence)
+        net = cls(florence, processor, Config.of_checkpoint(saved.settings))
+        saved.restore(net.to(device).eval())
+        return net
+
+
+def make_model(config: Config, dataset: Dataset) -> CrossVL:
+    """The network at the start of training: its first weights, and which of them are trained."""
+    torch.manual_seed(config.seed)
+    if config.model == "tiny":
+        florence, processor = demo.make_tiny(dataset.classes, config.image_size)
+    else:
+        florence, processor = decode.load_florence(config.model)
+    saved = checkpoints.Saved(config.model, florence)
+    pretrained.fit_processor(florence, processor, config.image_size, config.max_length)
+    florence.config.crossvl = config.for_checkpoint(dataset, decode.recorded_settings(florence))
+    florence.requires_grad_(not config.lora)
+
+    with torch.random.fork_rng(devices=[]):  # so that LoRA starts alike with CPA and without
+        net = CrossVL(florence, processor, config)
+    saved.start_training(net)
+    if config.lora:
+        pretrained.add_lora(florence, config.lora, config.lora_alpha)
+    if config.freeze == "vision":
+        florence.model.vision_tower.requires_grad_(False)
+    return net.train()
+
+
+# Targets and losses.
 
 
 def to_bins(boxes: np.ndarray, size: tuple[float, float]) -> np.ndarray:
     """xyxy boxes [n, 4] on an image of `size` (width, height) -> bins from 0 to 999."""
-    return np.floor(boxes * BINS / np.tile(size, 2)).clip(0, BINS - 1).astype(int)
+    return np.floor(boxes * decode.BINS / np.tile(size, 2)).clip(0, decode.BINS - 1).astype(int)
 
 
 def to_tokens(
     boxes: np.ndarray,
     labels: np.ndarray,
     size: tuple[float, float],
-    vocabulary: Vocabulary,
+    vocabulary: decode.Vocabulary,
     max_length: int,
 ) -> tuple[list[int], int]:
     """An image's target, and how many of its boxes did not fit, which are the smallest.
@@ -68,82 +186,37 @@ def to_tokens(
 
 @dataclass
 class Batch:
-    pixels: Tensor  # uint8 [B, H, W, 3]
-    targets: Tensor  # [T]: every image's tokens, end to end, with no padding
+    pixels: Tensor  # [B, H, W, 3]
+    targets: Tensor  # [B, L], padded on the right
+    mask: Tensor  # [B, L], true on real tokens
     lengths: list[int]
     views: Sequence[str] = ()  # of each image: ground, aerial or main
     partners: Sequence[int] = ()  # where each image's partner is in this batch, or -1
-    changes: Tensor | None = None  # [B, 4], if it is augmented
+    changes: Tensor | None = None  # [B, 4]: flips and zooms, which `to` applies on the device
 
     @classmethod
     def of(cls, pixels: Tensor, targets: Sequence[Sequence[int] | np.ndarray]) -> "Batch":
-        tokens = torch.from_numpy(np.concatenate(targets)).long()
-        return cls(pixels, tokens, [len(target) for target in targets])
+        lengths = [len(target) for target in targets]
+        rows = [torch.tensor(target, dtype=torch.long) for target in targets]
+        mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+        return cls(pixels, pad_sequence(rows, batch_first=True), mask, lengths)
 
-    def with_tokens(self, count: int) -> "Batch":
-        """The same images with dummy targets of `count` tokens in all, to try a size."""
-        lengths = list(map(len, np.array_split(range(count), len(self.lengths))))
-        return replace(self, targets=torch.zeros(count).long(), lengths=lengths)
+    def to(self, device: torch.device) -> "Batch":
+        pixels = send(self.pixels, device)
+        if self.changes is not None:
+            pixels = change_pixels(pixels, send(self.changes, device))
+        targets, mask = send(self.targets, device), send(self.mask, device)
+        return replace(self, pixels=pixels, targets=targets, mask=mask, changes=None)
 
-
-class CrossVL(nn.Module):
-    """The whole training pass as one module, so that DDP sees all of it."""
-
-    def __init__(
-        self, florence: Any, cpa: nn.Module | None, prompt: list[int], checkpointing: bool = False
-    ) -> None:
-        super().__init__()
-        self.florence = florence
-        self.cpa = cpa
-        self.prompt = prompt
-        self.checkpointing = checkpointing
-        self.compiled_shapes: Shapes | None = None  # set by backbone/tuning.py
-
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """`detection`, the loss of each token [T], and CPA's outputs for each image."""
-        shapes = self.compiled_shapes if torch.is_grad_enabled() else None
-        grid = Grid.of(batch.lengths, shapes, self.florence.device)
-        run = Runner(self.checkpointing, compile=grid.fixed)
-        visual, text = self.features(batch, grid, run)
-
-        # Without the compiler, chunks keep a few vocabulary-wide tensors small.
-        chunk = len(text) if run.compile else LOSS_CHUNK
-        targets = grid.with_filler(batch.targets)
-        losses = []
-        for states, wanted in zip(text.split(chunk), targets.split(chunk), strict=True):
-            losses.append(run(token_losses, self.florence.lm_head, states, wanted))
-        out = {"detection": torch.cat(losses)[: len(batch.targets)]}
-
-        if self.cpa is not None:  # last, so that its dropout does not shift the backbone's
-            out |= run(layers.call, self.cpa, visual, grid.spread(text), grid.mask)
-        return out
-
-    def features(self, batch: Batch, grid: Grid, run: Runner) -> tuple[Tensor, Tensor]:
-        """The paper's V, the image's tokens [B, N, d], and T, the decoder's last states [T, d]."""
-        florence = self.florence
-        pixels = send(batch.pixels, florence.device)
-        if batch.changes is not None:
-            pixels = augment.change_pixels(pixels, send(batch.changes, florence.device))
-        images = normalize(pixels)
-        prompt = send(torch.tensor(self.prompt), florence.device)
-        visual, memory = layers.encode(florence, images, prompt, run.compile, run.checkpointing)
-
-        # Teacher forcing: the decoder reads each target one token late, behind the start token.
-        inputs = batch.targets.roll(1)
-        starts = np.cumsum([0, *batch.lengths[:-1]])
-        inputs[starts] = florence.config.text_config.decoder_start_token_id
-        return visual, layers.decode(florence, grid.with_filler(inputs), memory, grid, run)
-
-
-def token_losses(head: Any, text: Tensor, targets: Tensor) -> Tensor:
-    """The cross-entropy of each token, over the whole vocabulary."""
-    return F.cross_entropy(head(text).float(), targets, reduction="none")
+    def unpad(self, values: Tensor) -> Tensor:
+        """[B, L, ...] -> [T, ...]. Indexing by the mask would wait for the GPU."""
+        return torch.cat([row[:length] for row, length in zip(values, self.lengths, strict=True)])
 
 
 def weighted_loss(
     out: dict[str, Tensor], loss_weights: dict[str, float], step_tokens: int, step_images: int
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """A micro-batch's share of the optimizer step's loss, and of each of its terms.
+    """A micro-batch's part of the optimizer step's loss, and of each of its terms.
 
     Each term is a mean over the whole step: over its tokens for `detection`, and over its images
     for the others. So how a step is split into micro-batches and processes changes nothing.

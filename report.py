@@ -17,8 +17,7 @@ import torch
 import tyro
 from tyro.conf import Positional
 
-from data import BatchLoader
-from evaluate import load_run_data
+from data import BatchLoader, load_run_data
 from readers.fingerprint import truth_of
 from readers.frames import Dataset, by_view
 from reporting import routing_analysis, significance

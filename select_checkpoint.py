@@ -4,6 +4,7 @@ give the mean ± sample deviation over seeds.
 python select_checkpoint.py runs/both-42 runs/both-123 runs/both-789
 """
 
+import gc
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -16,15 +17,16 @@ import tyro
 from tyro.conf import Positional
 
 from config import defining_settings
-from data import subset
-from decode.loading import load_florence
-from evaluate import PredictOptions, Predictor, evaluate, load_run_data
+from data import BatchLoader, load_run_data, subset
+from decode import Detector
+from evaluate import PredictOptions, detect_in_frames, evaluate, make_detector
+from model import CrossVL
 from readers.frames import Dataset, by_view
-from reporting import explain, model_card, pictures, terminal
-from reporting.experiments import Experiment
-from runtime.cli import MAIN_PROCESS, Problem, one_line_errors, say
+from reporting import explain, model_card, pictures, routing_analysis, terminal
+from reporting.experiments import Experiment, stored_predictions
+from runtime.cli import MAIN_PROCESS, Problem, one_line_errors, or_a_note, say
 from runtime.files import read_json
-from runtime.parallel import broadcast, use_device
+from runtime.parallel import barrier, broadcast, use_device
 from runtime.run_folder import Run
 
 Score = Callable[[int, str, str], dict[str, Any]]  # an epoch, a split and a view -> the figures
@@ -59,17 +61,27 @@ def view_gap(scores: dict[str, dict[str, Any]]) -> float | None:
     return mean_ap["ground"] - mean_ap["aerial"]
 
 
-def select(run: Run, dataset: Dataset, device: torch.device) -> dict[str, Any]:
-    """Follow the protocol on a trained run. Scores are kept as they come, so a kill loses one."""
+def keep_checkpoint(net: CrossVL, run: Run, epoch: int) -> None:
+    """In training: save the epoch, if it is one of those to choose from."""
+    if MAIN_PROCESS and epoch in run.record["kept_epochs"]:
+        net.save(run.checkpoint(epoch))
+        model_card.write(run, epoch)
+
+
+def select(run: Run, dataset: Dataset, device: torch.device) -> None:
+    """Follow the protocol on a trained run, and write its result.json.
+    Scores are kept as they come, so a kill loses one."""
+    barrier()  # wait for the main process to finish writing
     config = run.config()
-    options = PredictOptions.of_run(config["settings"])
+    settings = config["settings"]
     held_out = [split for split in dataset.splits if split != "train"]
     views = {split: list(by_view(dataset.splits[split])) for split in held_out}
 
     @lru_cache(maxsize=1)
-    def predictor(epoch: int) -> Predictor:
-        florence, processor = load_florence(str(run.checkpoint(epoch)))
-        return Predictor(florence.to(device), processor, options, config["settings"]["cache"])
+    def detector_of(epoch: int) -> Detector:
+        gc.collect()  # the network that was trained, and its optimizer, leave the device
+        net = CrossVL.load(run.checkpoint(epoch), device)
+        return make_detector(net, PredictOptions.of_run(settings))
 
     def score(epoch: int, split: str, view: str) -> dict[str, Any]:
         file = run.checkpoint(epoch) / "scores" / f"{split}-{view}.json"
@@ -77,22 +89,38 @@ def select(run: Run, dataset: Dataset, device: torch.device) -> dict[str, Any]:
         if stored:
             return stored
         say(f"scoring epoch {epoch} on {split} {view}")
-        return evaluate(predictor(epoch), dataset, split, view, file)[0]
+        detector, frames = detector_of(epoch), by_view(dataset.splits[split])[view]
+        workers, cache = settings["workers"], settings["cache"]
+        detections = detect_in_frames(detector, frames, dataset.classes, workers, cache)
+        return evaluate(detector.net, detections, dataset, split, view, file)
 
     result = protocol(config["kept_epochs"], views, score)
     result["label"] = config["label"]
-
-    last = held_out[-1]
-    shown = subset(dataset.splits[last], pictures.COLUMNS * len(views[last]))
-    detections = predictor(result["epoch"]).labelled(shown, dataset.classes)
     if MAIN_PROCESS:
-        sheet = pictures.sheet(shown, detections, dataset.classes, config["label"])
-        pictures.save(sheet, run.folder / "detections.png")
-        explain.write_runs_page(run, result["epoch"], dataset)
         for epoch in config["kept_epochs"]:
             model_card.write(run, epoch)
-    run.finish(result)
-    return result
+        run.finish(result)
+        describe_run(run, result["epoch"], dataset, device)
+
+
+def describe_run(run: Run, epoch: int, dataset: Dataset, device: torch.device) -> None:
+    """The routing analysis and the pictures. The result is saved, and does not depend on them."""
+    if any("routing" in line for line in run.read_log()):
+        with or_a_note("the routing analysis"):
+            routing_analysis.analyse(run, dataset, BatchLoader, device)
+
+    with or_a_note("drawing the pictures"):
+        split = list(dataset.splits)[-1]
+        found: dict[int, Any] = {}
+        for view, frames in by_view(dataset.splits[split]).items():
+            detections = stored_predictions(run.checkpoint(epoch), dataset, split, view)
+            found.update(zip(map(id, frames), detections, strict=True))
+        views = len(by_view(dataset.splits[split]))
+        shown = subset(dataset.splits[split], pictures.COLUMNS * views)
+        detections = [found[id(frame)] for frame in shown]
+        sheet = pictures.sheet(shown, detections, dataset.classes, dataset.label)
+        pictures.save(sheet, run.folder / "detections.png")
+        explain.write_runs_page(run, epoch, dataset)
 
 
 def group_by_experiment(runs: Sequence[Run]) -> list[list[Run]]:

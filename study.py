@@ -14,7 +14,7 @@ from pathlib import Path
 
 import tyro
 
-from config import read_config, run_name, run_path
+from config import read_config, run_name, run_path, unused_flags
 from reporting.study import METHODS
 from runtime.cli import Problem, first_few, one_line_errors
 from runtime.jobs import run_all, slots
@@ -64,11 +64,17 @@ def main() -> None:
     # A finished run goes to train.py too, which checks that it is this run and returns at once.
     out = options.out or run_path(read_config([*flags, "--method", "baseline"])).parent
     commands = {}
+    unused = []  # each run's
     for seed in options.seeds:
         for name in names:
             arguments = [*flags, *EXPERIMENTS[name].split(), "--seed", str(seed)]
-            folder = out / run_name(read_config(arguments))
+            config = read_config(arguments)
+            folder = out / run_name(config)
             commands[folder] = script("train.py", *arguments, "--out", folder)
+            unused.append({} if folder.exists() else unused_flags(config))
+    for flag, need in unused[0].items():
+        if all(flag in each for each in unused):
+            raise Problem(f"{flag} would do nothing in any run of this study: it needs {need}")
     out.mkdir(parents=True, exist_ok=True)
     failed = run_all(commands, slots(options.jobs))
 

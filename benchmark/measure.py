@@ -16,17 +16,19 @@ import torch
 from PIL import Image
 from torch.nn.attention import sdpa_kernel
 
-from backbone import checkpoints
 from benchmark import ours, plain, workload
 from benchmark.workload import Case, Setup, timed
-from decode import compiling
+from decode.grammar import greedy_settings
 from decode.loading import load_florence
 from decode.token_loop import ATTENTION_KERNELS
 from decode.vocabulary import Vocabulary
+from fast import compiling
+from fast.detection import WORTH_CHECKING
 from readers.frames import Frame
 from readers.images import FrameCache
 from runtime.cli import Problem
 from runtime.parallel import Precision, autocast
+from runtime.pretrained import fit_processor
 
 T = TypeVar("T")
 
@@ -52,7 +54,9 @@ def prepare(case: Case, setup: Setup) -> tuple[Any, Any, list[Image.Image], list
     if setup.device.type == "cuda":
         torch.cuda.set_device(setup.device)
     florence, processor = load_florence(str(setup.model))
-    checkpoints.configure(florence.to(setup.device), processor, case.size, 1024)
+    fit_processor(florence.to(setup.device), processor, case.size, 1024)
+    florence.generation_config = greedy_settings(florence, 1024)
+    florence.config.crossvl = {"classes": workload.CLASSES}
     counts = workload.box_counts(case.batch, case.sparse)
     if case.best_batch:  # a whole job, which comes in no order
         counts = np.random.default_rng(0).permutation(counts).tolist()
@@ -79,8 +83,9 @@ def time_training(side: str, case: Case, setup: Setup) -> dict[str, float]:
 def time_detection(side: str, case: Case, setup: Setup) -> dict[str, float]:
     florence, processor, images, targets = prepare(case, setup)
     work = DETECTION[side](case, setup, florence, processor)
-    if setup.device.type == "cpu" and not setup.compile:  # one image with no boxes warms it up
-        work(images[:1], [[targets[0][0], targets[0][-1]]])
+    if setup.device.type == "cpu" and not setup.compile:  # a few images with no boxes warm it up
+        few = images[:WORTH_CHECKING]
+        work(few, [[targets[0][0], targets[0][-1]]] * len(few))
     else:
         work(images, targets)
     return work(images, targets)

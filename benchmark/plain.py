@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutput
 
 from benchmark.workload import Case, Setup, Work, timed
@@ -36,8 +35,7 @@ def training(
     image_tokens = [florence.config.image_token_id] * processor.num_image_tokens
     prompt = image_tokens + Vocabulary(processor.tokenizer, None).prompt
     ids = torch.tensor([prompt] * len(batch.lengths), device=device)
-    targets = list(batch.targets.split(batch.lengths))
-    labels = pad_sequence(targets, batch_first=True, padding_value=-100).to(device)
+    labels = batch.targets.masked_fill(~batch.mask, -100).to(device)
     if case.paper:
         labels = F.pad(labels, (0, 1024 - labels.shape[1]), value=-100)
 

@@ -13,13 +13,15 @@ from scipy import stats
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import Florence2Config, Florence2ForConditionalGeneration
 
-from backbone import layers, tiny
-from backbone.packing import Grid
-from decode.detector import plain_encode
+import demo
+from config import Config
+from decode.loading import quiet_transformers
 from decode.pixels import stack
 from decode.processor import make_processor
 from decode.vocabulary import Vocabulary
-from model import Batch, to_tokens
+from fast import layers
+from fast.packing import Grid
+from model import Batch, CrossVL, to_tokens
 from runtime.parallel import Precision
 
 CLASSES = [
@@ -58,8 +60,8 @@ def make_model(shape: str) -> tuple[Any, Any]:
     """`base` is Florence-2-base's shape; `tiny` only checks that the benchmark runs."""
     torch.manual_seed(0)
     if shape == "tiny":
-        return tiny.make_tiny(CLASSES, 64)
-    tokenizer = tiny.make_tokenizer(CLASSES)
+        return demo.make_tiny(CLASSES, 64)
+    tokenizer = demo.make_tokenizer(CLASSES)
     text = {
         "model_type": "bart",
         "vocab_size": 51328,
@@ -79,6 +81,12 @@ def make_model(shape: str) -> tuple[Any, Any]:
         image_token_id=tokenizer.image_token_id,
     )
     return Florence2ForConditionalGeneration(config), make_processor(tokenizer)
+
+
+@quiet_transformers()
+def save_model(shape: str, folder: Path) -> None:
+    for part in make_model(shape):
+        part.save_pretrained(folder)
 
 
 def box_counts(images: int, sparse: bool = False) -> list[int]:
@@ -133,13 +141,13 @@ def step_operations(shape: str, case: Case) -> int:
     """A training step's arithmetic in plain Florence-2 with no padding: three forward passes."""
     with torch.device("meta"):
         florence, processor = make_model(shape)
+    net = CrossVL(florence, processor, Config(method="baseline")).to("meta").eval()
     vocabulary = Vocabulary(processor.tokenizer, CLASSES)
     lengths = list(map(len, make_targets(box_counts(case.batch, case.sparse), vocabulary)))
     with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
-        image = torch.empty(1, 3, case.size, case.size)
         for length in lengths:
-            _, memory = plain_encode(florence.eval(), image, torch.tensor(vocabulary.prompt))
-            inputs = torch.zeros(length, dtype=torch.long)
-            grid = Grid.of([length], None, inputs.device)
-            florence.lm_head(layers.decode(florence, inputs, memory, grid, layers.Runner()))
+            _, memory = net.encode(torch.empty(1, case.size, case.size, 3))
+            grid = Grid.of([length], None, memory.device)
+            tokens = torch.zeros(1, length, dtype=torch.long)
+            florence.lm_head(layers.decoder(florence, layers.Runner(), grid, tokens, memory)[0])
     return 3 * counter.get_total_flops()

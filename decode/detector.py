@@ -1,12 +1,10 @@
-"""Images -> `sv.Detections`: the encoder, the token loop, and the parse of each output.
-
-Shapes: B images, N image tokens, S encoder tokens, d features.
-"""
+"""Images -> `sv.Detections`: tiles and batches, the network's `generate`, and the parse."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -16,64 +14,52 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from . import tiles
-from .loading import load_florence
-from .nms import NMS_IOU, nms
-from .pixels import normalize, stack
-from .token_loop import TokenLoop
-from .vocabulary import Output, Vocabulary
+from .fast_generate import FastGenerate
+from .fast_path import FastPath, StandIn, standing_in
+from .loading import load_florence, recorded_settings
+from .nms import nms
+from .pixels import stack
+from .stock import StockFlorence
+from .token_loop import TokenLoop, rows_that_fit
+from .vocabulary import Output
 
 ENCODER_BATCH = 16  # images; more would add memory, and no speed
-BYTES_ON_A_CPU = 2 * 10**9  # for the rows' keys and values
-MOST_ROWS = 128  # by then a step is bound by reading its cache, and more rows gain little
 
 Size = tuple[float, float]  # width and height
 
 
-def recorded_settings(florence: Any) -> dict[str, Any]:
-    """What train.py wrote into a checkpoint's config.json; nothing, for any other model."""
-    return getattr(florence.config, "crossvl", {})
-
-
-def plain_encode(florence: Any, images: Tensor, prompt: Tensor) -> tuple[Tensor, Tensor]:
-    """transformers' own encoder: the image's tokens [B, N, d] and its output [B, S, d]."""
-    visual = florence.get_image_features(images).pooler_output
-    words = florence.get_input_embeddings()(prompt).expand(len(images), -1, -1)
-    encoder = florence.model.language_model.encoder
-    return visual, encoder(inputs_embeds=torch.cat([visual, words], 1))[0]
-
-
 class Detector:
-    """Detects `classes`: by default those that the checkpoint lists, or with none any name.
-    It runs on the model's device, in `dtype` or else as the caller's autocast has it, and expects
-    eval mode."""
+    """It runs on the model's device, and expects eval mode.
 
-    token_loop: Callable[..., TokenLoop] = TokenLoop  # a subclass may bring rules of its own
+    `Detector(net)` runs model.py's `CrossVL`, and gives the final boxes.
+    `Detector(florence, processor)` runs a transformers model, and gives its boxes before NMS. It
+    detects `classes`: by default those that the checkpoint lists, or with none any name.
+    The precision is `dtype`, or else that of the caller's autocast.
+    """
+
+    token_loop: Callable[..., TokenLoop] = TokenLoop
 
     def __init__(
         self,
-        florence: Any,
-        processor: Any,
+        net: Any,
+        processor: Any = None,
         classes: Sequence[str] | None = None,
-        encode: Callable[[Any, Tensor, Tensor], tuple[Tensor, Tensor]] = plain_encode,
         dtype: torch.dtype | None = None,
+        fast: bool = True,
     ) -> None:
-        trained = recorded_settings(florence)
-        positions = florence.config.text_config.max_position_embeddings
-        self.florence = florence
-        self.device = florence.device
-        self.encode = encode
+        if processor is not None:
+            refuse_a_fork(net)
+            net = StockFlorence(net, processor, classes)
+        settings = recorded_settings(net.florence)
+        self.net = net
         self.dtype = dtype
-        self.vocabulary = Vocabulary(processor.tokenizer, classes or trained.get("classes"))
-        self.image_size: int = processor.image_processor.size["height"]
-        self.sources: int = processor.num_image_tokens + len(self.vocabulary.prompt)  # S
-        self.max_length: int = trained.get("max_length", positions)
-        self.tiles: int = trained.get("tiles", 1)
-        self.pool_bins: bool = trained.get("pool_bins", False)
-        self.nms_iou: float | None = None  # from_pretrained sets it
-        self.prompt = torch.tensor(self.vocabulary.prompt, device=self.device)
-        ids, table = self.vocabulary.grammar()
-        self.ids = ids.to(self.device)
-        self.table = table.to(self.device)
+        self.image_size: int = net.processor.image_processor.size["height"]
+        self.tiles: int = settings["tiles"]
+        self.nms_iou: float = settings["nms"]
+        self.applies_nms = processor is None
+        self.batch_size: int | None = None  # images decoded together; by default what fits
+        self.fast = FastPath(net.florence, on=fast)
+        self.lock = Lock()  # stand-ins are set on the network, so threads must take turns
 
     @classmethod
     def from_pretrained(cls, name: str | Path, device: str | None = None) -> "Detector":
@@ -83,7 +69,7 @@ class Detector:
         florence.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         dtype = torch.float16 if florence.device.type == "cuda" else None
         detector = cls(florence, processor, dtype=dtype)
-        detector.nms_iou = recorded_settings(florence).get("nms", NMS_IOU)
+        detector.applies_nms = True
         return detector
 
     def __call__(self, images: Sequence[Image.Image | str | Path]) -> list[sv.Detections]:
@@ -100,72 +86,85 @@ class Detector:
                         upright = ImageOps.exif_transpose(opened)
                 yield from tiles.resized(upright, self.tiles, self.image_size)
 
-        rows = min(len(images) * len(tiles.windows(self.tiles)), self.rows_that_fit())
-        detections = list(self.stream(parts(), max(1, rows)))
-        if self.nms_iou is None:
+        detections = list(self.stream(parts(), len(images)))
+        if not self.applies_nms:
             return detections
         return [nms(found, self.nms_iou, by_confidence=self.tiles > 1) for found in detections]
 
     def stream(
-        self, images: Iterator[tuple[np.ndarray, Size]], rows: int, compile: bool = False
+        self, images: Iterator[tuple[np.ndarray, Size]], frames: int | None
     ) -> Iterator[sv.Detections]:
-        """Any number of uint8 [H, W, 3], each with the size to scale its boxes to and followed by
-        its tiles -> each one's boxes, in order. `rows` are decoded at a time."""
+        """Each frame as uint8 [H, W, 3] with the size to scale its boxes to, followed by its tiles
+        -> its boxes before NMS, in order. `frames` is about how many there are, if it is known."""
         sizes: deque[Size] = deque()
+        per_frame = len(tiles.windows(self.tiles))
 
-        def memories() -> Iterator[Tensor]:
-            while True:
-                batch = list(islice(images, min(rows, ENCODER_BATCH)))
-                if not batch:
-                    return
-                sizes.extend(size for _, size in batch)
-                pixels = stack([pixels for pixels, _ in batch], self.device.type == "cuda")
-                yield from self.read(pixels)
+        def pixels() -> Iterator[np.ndarray]:
+            for image, size in images:
+                sizes.append(size)
+                yield image
 
-        outputs = self.generate(memories(), rows, compile)
+        outputs = self.generate(pixels(), None if frames is None else frames * per_frame)
         for output in outputs:
             size = sizes[0]
-            parts = [output, *islice(outputs, len(tiles.windows(self.tiles)) - 1)]
-            found = [self.vocabulary.parse(part, sizes.popleft()) for part in parts]
+            parts = [output, *islice(outputs, per_frame - 1)]
+            found = [self.net.vocabulary.parse(part, sizes.popleft()) for part in parts]
             yield tiles.join(found, size, self.tiles) if self.tiles > 1 else found[0]
 
-    @torch.no_grad()
-    def read(self, pixels: Tensor) -> Tensor:
-        """uint8 [B, H, W, 3] -> the encoder's output [B, S, d]."""
-        images = normalize(pixels.to(self.device, non_blocking=True)).to(self.florence.dtype)
-        dtype = self.compute_dtype()
-        with torch.autocast(self.device.type, dtype, enabled=dtype != self.florence.dtype):
-            return self.encode(self.florence, images, self.prompt)[1]
+    def generate(self, images: Iterator[np.ndarray], count: int | None) -> Iterator[Output]:
+        """Hand about `count` images to the network's own `generate`, some batches at a time."""
+        florence, dtype = self.net.florence, self.compute_dtype()
+        autocast = torch.autocast(florence.device.type, dtype, enabled=dtype != florence.dtype)
+        rows, stand_ins = self.fast_path(count)
+        for first in images:
+            batch_size, batches = self.size_of_a_call(rows)
+            its_images = chain([first], islice(images, batch_size * batches - 1))
+            with self.lock, autocast, standing_in(stand_ins):
+                outputs = self.net.generate(in_batches(its_images, batch_size, florence.device))
+            yield from outputs
 
-    def generate(
-        self, memories: Iterable[Tensor], rows: int, compile: bool = False
-    ) -> Iterator[Output]:
-        """Each image's encoder output [S, d] -> its greedy output, in order."""
-        memories = iter(memories)
-        first = next(memories, None)
-        if first is None:
-            return
-        shape = rows, len(first), self.max_length
-        loop = self.token_loop(self.florence, (self.ids, self.table), shape, self.compute_dtype())
-        loop.pool_bins = self.pool_bins
-        early = {}  # outputs that finished before an earlier image's
-        next_number = 0
-        for number, output in loop.outputs(chain([first], memories), compile):
-            early[number] = output
-            while next_number in early:
-                yield early.pop(next_number)
-                next_number += 1
+    def fast_path(self, count: int | None) -> tuple[int, list[StandIn]]:
+        """How many of `count` images to decode together, and what stands in for transformers."""
+        rows = self.most_rows()
+        if count:
+            rows = min(rows, count)
+        generate = FastGenerate(self.fast, rows, self.compute_dtype(), self.token_loop)
+        return rows, [self.fast.stand_in("", "generate", generate)]
+
+    def most_rows(self) -> int:
+        sources = self.net.processor.num_image_tokens + len(self.net.vocabulary.prompt)
+        tokens = sources + self.net.max_length
+        return self.batch_size or rows_that_fit(self.net.florence, tokens, self.compute_dtype())
+
+    def size_of_a_call(self, rows: int) -> tuple[int, int]:
+        """The images in a batch, and the batches. transformers decodes all that it is given at
+        once, so it gets one batch. The token loop gives a finished row the next image, so it gets
+        several images for each row, once it is known to be in use."""
+        if not self.fast.on:
+            return self.batch_size or ENCODER_BATCH, 1
+        batch_size = min(rows, ENCODER_BATCH)
+        if "generate" not in self.fast.checked:
+            return batch_size, 1
+        images_a_row = 8 if self.net.florence.device.type == "cuda" else 2
+        return batch_size, images_a_row * rows // batch_size
 
     def compute_dtype(self) -> torch.dtype:
-        if self.dtype is None and torch.is_autocast_enabled(self.device.type):
-            return torch.get_autocast_dtype(self.device.type)
-        return self.dtype or self.florence.dtype
+        florence = self.net.florence
+        if self.dtype is None and torch.is_autocast_enabled(florence.device.type):
+            return torch.get_autocast_dtype(florence.device.type)
+        return self.dtype or florence.dtype
 
-    def rows_that_fit(self) -> int:
-        """As many as have room for their keys and values: on a GPU, a quarter of its memory."""
-        room = BYTES_ON_A_CPU
-        if self.device.type == "cuda":
-            room = torch.cuda.get_device_properties(self.device).total_memory // 4
-        text = self.florence.config.text_config
-        values = 2 * text.decoder_layers * text.d_model * (self.sources + self.max_length)
-        return max(1, min(MOST_ROWS, room // (values * self.compute_dtype().itemsize)))
+
+def in_batches(images: Iterator[np.ndarray], size: int, device: torch.device) -> Iterator[Tensor]:
+    on_gpu = device.type == "cuda"
+    for first in images:
+        pixels = stack([first, *islice(images, size - 1)], pin_memory=on_gpu)
+        yield pixels.to(device, non_blocking=on_gpu)
+
+
+def refuse_a_fork(florence: Any) -> None:
+    if recorded_settings(florence)["fork"]:
+        raise OSError(
+            f"{florence.name_or_path}: it was trained with an edited model.py, so unmodified "
+            "Florence-2 would give other boxes. With that code, use Detector(CrossVL.load(PATH))"
+        )

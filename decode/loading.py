@@ -3,6 +3,8 @@ cannot be used is an OSError."""
 
 import json
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,8 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 
 from . import microsoft
+from .nms import NMS_IOU
 from .processor import make_processor
-
-transformers.logging.set_verbosity_error()  # what its warnings would say is refused below
-transformers.logging.disable_progress_bar()
 
 REVISIONS = {"florence-community/Florence-2-base": "00921df66db728a9ceb750f5eca43e5c203a2051"}
 MODEL_FILES = ["*.json", "*.txt", "*.safetensors", "pytorch_model*.bin"]
@@ -30,6 +30,35 @@ DAMAGED = (
     SafetensorError,
     pickle.UnpicklingError,
 )
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """No warnings or progress bars of transformers' within it, and afterwards as they were."""
+    logs = transformers.utils.logging
+    verbosity = logs.get_verbosity()
+    hook = logs.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    logs.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logs.set_verbosity(verbosity)
+        logs.set_tqdm_hook(hook)
+
+
+def recorded_settings(florence: Any) -> dict[str, Any]:
+    """What train.py wrote into a checkpoint's config.json, over the defaults for any other."""
+    defaults = {
+        "classes": None,
+        "chosen_classes": [],
+        "label": "",
+        "max_length": florence.config.text_config.max_position_embeddings,
+        "tiles": 1,
+        "nms": NMS_IOU,
+        "pool_bins": False,
+        "fork": None,  # the hash of the code that trained it, if that detects in its own way
+    }
+    return defaults | getattr(florence.config, "crossvl", {})
 
 
 def find_checkpoint(name: str) -> str:
@@ -67,6 +96,7 @@ def load_florence(name: str) -> tuple[Any, Any]:
         raise OSError(f"{name}: cannot be loaded ({type(error).__name__}: {error})") from error
 
 
+@quiet_transformers()  # what its warnings would say is refused below
 def read_checkpoint(folder: Path) -> tuple[Any, Any]:
     saved = json.loads((folder / "config.json").read_bytes())
     if saved.get("model_type") != "florence2":
@@ -89,9 +119,10 @@ def read_checkpoint(folder: Path) -> tuple[Any, Any]:
         processor = transformers.Florence2Processor.from_pretrained(folder)
         florence, report = network.from_pretrained(folder, **options)
 
-    # transformers would fill these with random numbers, and only warn.
+    # transformers would fill these with random numbers, and only warn. A fork's may have other
+    # names, and are checked when model.py has built its layers.
     absent = sorted(report["missing_keys"]) + sorted(key for key, *_ in report["mismatched_keys"])
-    if absent:
+    if absent and not recorded_settings(florence)["fork"]:
         fault = "weights are missing or have the wrong shape"
         raise ValueError(f"{len(absent)} of its {fault}, such as {absent[0]}")
     if "<loc_999>" not in processor.tokenizer.get_added_vocab():

@@ -1,11 +1,11 @@
 """Greedy decoding that keeps to the grammar. Each row of the batch is at a position of its own, so
 a row that finishes takes the next waiting image, and one crowded frame holds up no other.
 
-A step reads and writes only buffers that never move. So it can be compiled with fixed shapes, and
-replayed as a CUDA graph. Shapes: R rows, S encoder tokens, d features, V columns of the grammar.
+A step reads and writes only buffers that never move. So fast/ can compile it with fixed shapes, and
+replay it as a CUDA graph. Shapes: R rows, S encoder tokens, d features, V columns of the grammar.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
@@ -14,39 +14,44 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from . import compiling
 from .cached_layer import CachedLayer, Projection
+from .grammar import NOT_FINITE, allowed_columns, choose
 from .scores import QUANTILES
-from .vocabulary import BINS, DONE, START, X2, Y2, Output
+from .vocabulary import DONE, START, Output, Vocabulary
 
 # Not cuDNN's, which makes a new plan for every sequence length.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 STEPS_BETWEEN_LOOKS = 16  # for finished rows, since on a GPU each look waits
-CACHE_LENGTHS = (256, 1024)  # a compiled step reads the first that is enough, or else all of it
-NOT_FINITE = "the model's output is not finite: its weights have diverged, or fp16 overflowed"
+BYTES_ON_A_CPU = 2 * 10**9  # for the rows' keys and values
+MOST_ROWS = 128  # by then a step is bound by reading its cache, and more rows gain little
 
 
-def densest_bin(quantiles: Tensor) -> Tensor:
-    """[R, Q] -> the middle of the narrowest range that holds half of each distribution. In an
-    unsure one, the likeliest single bin is often the image's edge, where cut boxes pile up."""
-    half = QUANTILES // 2
-    first = (quantiles[:, half:] - quantiles[:, :half]).argmin(1, keepdim=True)
-    return quantiles.gather(1, first + half // 2)[:, 0].long()
+def rows_that_fit(florence: Any, tokens: int, dtype: torch.dtype) -> int:
+    """As many as have room for `tokens` keys and values: on a GPU, a quarter of its memory."""
+    room = BYTES_ON_A_CPU
+    if florence.device.type == "cuda":
+        room = torch.cuda.get_device_properties(florence.device).total_memory // 4
+    text = florence.config.text_config
+    values = 2 * text.decoder_layers * text.d_model * tokens
+    return max(1, min(MOST_ROWS, room // (values * dtype.itemsize)))
 
 
 class TokenLoop(nn.Module):
     def __init__(
         self,
         florence: Any,
-        grammar: tuple[Tensor, Tensor],
+        vocabulary: Vocabulary,
         shape: tuple[int, int, int],  # R, S, and the most tokens in an output
         dtype: torch.dtype,
     ) -> None:
         super().__init__()
+        self.vocabulary = vocabulary
+        self.shape = shape
         self.rows, sources, self.max_length = shape
         self.decoder = florence.model.language_model.decoder
         self.start_token = florence.config.text_config.decoder_start_token_id
-        self.ids, self.table = map(nn.Buffer, grammar)
+        self.ids = nn.Buffer(vocabulary.ids.to(florence.device))
+        self.table = nn.Buffer(vocabulary.table.to(florence.device))
         self.layers: Any = nn.ModuleList()
         for layer in self.decoder.layers:
             self.layers.append(CachedLayer(layer, self.rows, sources, self.max_length, dtype))
@@ -60,12 +65,10 @@ class TokenLoop(nn.Module):
         self.columns = nn.Buffer(self.ids.new_zeros(self.rows, self.max_length + 1))
         self.chances = nn.Buffer(torch.zeros_like(self.columns, dtype=torch.float32))
         self.quantiles = nn.Buffer(self.ids.new_zeros(*self.columns.shape, QUANTILES).int())
-        self.levels = nn.Buffer((torch.arange(QUANTILES, device=weight.device) + 0.5) / QUANTILES)
 
         self.image_in: dict[int, int] = {}  # each busy row's image, by number
         self.longest = 0  # the most tokens in a busy row, at the last look
-        self.compiled = False
-        self.pool_bins = False  # let the bins vote together: against a word, and on where
+        self.pool_bins = False
 
     def step(self, count: int, length: int) -> Tensor:
         """One more token in each of the first `count` rows, none of which has passed `length`.
@@ -81,20 +84,11 @@ class TokenLoop(nn.Module):
         for layer in self.layers:
             x = layer(x, rows, position, seen[:, None, None])
         logits = self.head(x).float()
+
         allowed = self.allowed(rows, state, written)
-        probabilities = logits.masked_fill(~allowed, -torch.inf).softmax(1)
-        best, column = probabilities.max(1)
-
-        # What scores.py needs: the chance of any bin at all, and how that is spread over the bins.
-        cumulative = probabilities[:, :BINS].cumsum(1)
-        any_bin = cumulative[:, -1]
-        self.chances[rows, written] = any_bin
-        levels = any_bin[:, None] * self.levels
-        quantiles = torch.searchsorted(cumulative, levels, out_int32=True)
+        column, chance, quantiles = choose(logits, allowed, self.pool_bins)
+        self.chances[rows, written] = chance
         self.quantiles[rows, written] = quantiles
-
-        if self.pool_bins:
-            column = torch.where(any_bin >= best, densest_bin(quantiles), column)
         self.columns[rows, written] = column
         self.token[rows] = self.ids[column]
         self.written[rows] = written + (state != DONE)
@@ -103,31 +97,38 @@ class TokenLoop(nn.Module):
         return logits
 
     def allowed(self, rows: Tensor, state: Tensor, written: Tensor) -> Tensor:
-        """Which columns may come next [R, V]. A box's far corner may not lie before its near one,
-        which is two tokens back."""
         two_back = self.columns[rows, (written - 2).clamp(min=0)]
-        lowest = torch.where((state == X2) | (state == Y2), two_back, 0)
-        columns = torch.arange(len(self.ids), device=rows.device)
-        return (self.table[state] >= 0) & (columns >= lowest[:, None])
+        return allowed_columns(self.table, state, two_back)
 
-    @torch.no_grad()
-    def outputs(self, memories: Iterator[Tensor], compile: bool) -> Iterator[tuple[int, Output]]:
-        """Each image's encoder output [S, d] -> its number and its output, as they finish."""
-        waiting = enumerate(memories)
-        finished: list[tuple[int, Output]] = []
-        while True:
-            free = [row for row in range(self.rows) if row not in self.image_in]
-            arrivals = dict(islice(waiting, len(free)))
-            if arrivals:
-                self.start(free[: len(arrivals)], arrivals)
-            if self.image_in:
-                self.advance()
-            if compile and compiling.usable() and not self.compiled:
-                self.compiled = compiling.works("detection", self.check_compiled_steps)
-            yield from finished  # the caller works on these while the GPU takes those steps
-            if not self.image_in:
-                return
-            finished = self.collect()
+    def outputs(self, memory: Tensor, advance: Callable[["TokenLoop"], None]) -> list[Output]:
+        """The encoder's output for any number of images -> their outputs."""
+        waiting = enumerate(memory)
+        finished: dict[int, Output] = {}
+        with self.own_precision(), sdpa_kernel(ATTENTION_KERNELS):
+            while len(finished) < len(memory):
+                free = [row for row in range(self.rows) if row not in self.image_in]
+                arrivals = dict(islice(waiting, len(free)))
+                if arrivals:
+                    self.start(free[: len(arrivals)], arrivals)
+                advance(self)
+                finished.update(self.collect())
+        return [finished[image] for image in range(len(memory))]
+
+    def logits_after(self, memory: Tensor, tokens: list[int]) -> Tensor:
+        """[tokens, V], if the image of `memory` [1, S, d] is made to read them. No row is busy."""
+        logits = []
+        with self.own_precision(), sdpa_kernel(ATTENTION_KERNELS):
+            for layer in self.layers:
+                layer.start(self.ids.new_zeros(1), memory)
+            for position, token in enumerate(tokens):
+                self.token[0] = token
+                self.written[0] = position
+                logits.append(self.step(1, position + 1))
+        return torch.cat(logits)
+
+    def own_precision(self) -> torch.autocast:
+        """The weights are cast already, and autocast would only add work."""
+        return torch.autocast(self.ids.device.type, enabled=False)
 
     def start(self, free: list[int], memories: dict[int, Tensor]) -> None:
         self.image_in.update(zip(free, memories, strict=True))
@@ -139,17 +140,11 @@ class TokenLoop(nn.Module):
         self.token.index_fill_(0, rows, self.start_token)
         self.written.index_fill_(0, rows, 0)
 
-    @sdpa_kernel(ATTENTION_KERNELS)
     def advance(self) -> None:
-        if self.compiled:
-            needed = min(self.longest + STEPS_BETWEEN_LOOKS, self.max_length)
-            length = min(length for length in self.cache_lengths() if length >= needed)
-            for _ in range(STEPS_BETWEEN_LOOKS):
-                self.compiled_step(length)
-        else:  # with no compiler, shapes may change, so it takes the busy rows and tokens alone
-            self.close_gaps()
-            for ahead in range(1 if self.ids.is_cpu else STEPS_BETWEEN_LOOKS):
-                self.step(len(self.image_in), min(self.longest + ahead + 1, self.max_length))
+        """Take a few steps, on the busy rows and their written tokens alone."""
+        self.close_gaps()
+        for ahead in range(1 if self.ids.is_cpu else STEPS_BETWEEN_LOOKS):
+            self.step(len(self.image_in), min(self.longest + ahead + 1, self.max_length))
 
     def collect(self) -> list[tuple[int, Output]]:
         """Free the rows that have finished. This waits for the GPU."""
@@ -183,38 +178,3 @@ class TokenLoop(nn.Module):
                 self.state[last] = DONE
                 for layer in self.layers:
                     layer.move_row(last, row, self.longest)
-
-    def cache_lengths(self) -> list[int]:
-        return [length for length in CACHE_LENGTHS if length < self.max_length] + [self.max_length]
-
-    def compiled_step(self, length: int) -> Tensor:
-        step = compiling.compiled(type(self).step, cuda_graphs=self.ids.is_cuda)
-        return step(self, self.rows, length)
-
-    @sdpa_kernel(ATTENTION_KERNELS)
-    def check_compiled_steps(self) -> None:
-        """Take the next step both ways, for each length, and put the rows back as they were."""
-        progress = self.state, self.token, self.written
-        before = torch.stack(progress)
-
-        def rewind() -> Tensor:
-            after = torch.stack(progress)
-            for buffer, old in zip(progress, before, strict=True):
-                buffer.copy_(old)
-            return after
-
-        try:
-            for length in self.cache_lengths():
-                for _ in range(3):  # a CUDA graph is warmed up, then recorded, then replayed
-                    rewind()
-                    logits = self.compiled_step(length).clone()
-                state, token, written = rewind()
-                chances = self.chances.clone()
-                compiling.check_close(logits, self.step(self.rows, length), self.head.weight.dtype)
-                # Rounding may tip a few rows to another token.
-                alike = (token == self.token) & (state == self.state)
-                advances = torch.equal(written, self.written) and 2 * alike.sum() >= self.rows
-                if not advances or not torch.allclose(chances, self.chances, atol=0.1):
-                    raise compiling.Disagreement("its rows advance otherwise than the eager ones")
-        finally:
-            rewind()

@@ -48,6 +48,12 @@ class Vocabulary:
         self.prompt = [self.bos, *self.spell(PROMPT), self.eos]
         self.names = [self.spell(name) for name in classes or []]
 
+        # The tokens that an output may hold, as the grammar's columns.
+        ids = [*range(self.first_bin, self.first_bin + BINS), self.bos, self.eos, *self.words()]
+        self.ids = torch.tensor(ids)  # [V]
+        self.column_of = {token: column for column, token in enumerate(ids)}
+        self.table = self.grammar()
+
     def spell(self, text: str) -> list[int]:
         """Plain tokens only: a class called `<loc_5>` or `</s>` stays text."""
         backend = self.tokenizer.backend_tokenizer
@@ -63,27 +69,23 @@ class Vocabulary:
             return sorted(set(range(len(self.tokenizer))) - special)
         return sorted(set().union(*self.names))
 
-    def grammar(self) -> tuple[Tensor, Tensor]:
-        """Each column's token id [V], and the state that each column leads to from each state
-        [states, V], where -1 forbids it.
+    def grammar(self) -> Tensor:
+        """The state that each column leads to from each state [states, V], where -1 forbids it.
 
             START -<s>-> OPEN -a name-> NAME... -x1-> Y1 -y1-> X2 -x2-> Y2 -y2-> AFTER_BOX
 
         After a box comes another box of that name, a new name, or </s>, which leads to DONE.
         """
-        ids = [*range(self.first_bin, self.first_bin + BINS), self.bos, self.eos, *self.words()]
-        column_of = {token: column for column, token in enumerate(ids)}
-
         # A state for each beginning of a name, so `traffic` and `traffic light` part ways.
         state_of: dict[tuple[int, ...], int] = {}
         for name in self.names:
             for length in range(1, len(name) + 1):
                 state_of.setdefault(tuple(name[:length]), NAME + len(state_of))
 
-        table = np.full((NAME + max(len(state_of), 1), len(ids)), -1, dtype=np.int32)
+        table = np.full((NAME + max(len(state_of), 1), len(self.ids)), -1, dtype=np.int32)
         for prefix, state in state_of.items():
             previous = state_of.get(prefix[:-1], OPEN)
-            table[previous, column_of[prefix[-1]]] = state
+            table[previous, self.column_of[prefix[-1]]] = state
         for name in self.names:
             table[state_of[tuple(name)], :BINS] = Y1
         if self.classes is None:
@@ -101,7 +103,7 @@ class Vocabulary:
         if self.classes is None:  # untuned, the large model begins with up to three <s>
             table[[BEGUN_ONCE, BEGUN_TWICE]] = table[OPEN]
             table[[START, BEGUN_ONCE, BEGUN_TWICE], BEGIN] = BEGUN_ONCE, BEGUN_TWICE, OPEN
-        return torch.tensor(ids), torch.from_numpy(table)
+        return torch.from_numpy(table)
 
     def whole_boxes(self, tokens: Sequence[int]) -> tuple[list[tuple[int, ...]], list[int]]:
         """Each whole box's name as tokens, and the positions of the coordinates, four a box."""

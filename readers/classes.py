@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from readers.frames import Annotations, Categories, Dataset, in_alphabetical_order
-from runtime.cli import Problem, first_few
+from runtime.cli import Problem, first_few, say
 
 MAX_CLASSES = 2000
 MAX_NAME_LENGTH = 200
@@ -84,3 +84,14 @@ def choose_as_trained(dataset: Dataset, choices: Sequence[str]) -> None:
             usable[new] = new
     if usable:
         choose_classes(dataset, list(usable))
+
+
+def add_learned_classes(dataset: Dataset, learned: Sequence[str], model: str) -> None:
+    """A model writes the names that it learned. Any that this data lacks go last, with no truth."""
+    unknown = [name for name in dataset.classes if name not in learned]
+    if unknown == dataset.classes:
+        cause = f"the data has none of them: it has {first_few(unknown)}"
+        raise Problem(f"{model} knows {first_few(learned)}, and {cause}")
+    if unknown:
+        say(f"note: the checkpoint was not trained on {first_few(unknown)}, which will score 0")
+    dataset.classes += [name for name in learned if name not in dataset.classes]

@@ -40,6 +40,7 @@ def truth_of(frames: Sequence[Frame]) -> dict[str, str]:
 
 def data_record(dataset: Dataset) -> dict[str, Any]:
     return {
+        "rules": dataset.rules,
         "label": dataset.label,
         "mavrec": all(MAVREC_NAME.search(frame.name) for frame in dataset.frames()),
         "classes": dataset.classes,

@@ -103,6 +103,7 @@ class Dataset:
     notes: list[str] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)  # all that it was read from
     lacking: set[str] = field(default_factory=set)  # the splits that were not given at all
+    rules: int = RULES  # by which it was read
 
     def frames(self) -> list[Frame]:
         return [frame for frames in self.splits.values() for frame in frames]

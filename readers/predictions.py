@@ -1,17 +1,27 @@
 """Detections to and from a COCO results file."""
 
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
 import supervision as sv
 
+from readers.box_checks import drop_empty_boxes
 from readers.checks import reading
-from readers.coco_file import Entries, Labels, read_boxes, rotation_of, rows_of_each_image
-from readers.frames import Categories, Frame, around_rotated
+from readers.coco_file import (
+    Entries,
+    Labels,
+    read_boxes,
+    read_coco,
+    rotation_of,
+    rows_of_each_image,
+)
+from readers.folders import leave_out_unlabelled
+from readers.frames import Annotations, Categories, Frame, around_rotated
 from readers.ids import IdIndex
-from runtime.cli import first_few, say
+from runtime.cli import Problem, first_few, say
 from runtime.files import read_json
 
 BOX_KEYS = {
@@ -24,6 +34,18 @@ BOX_KEYS = {
     "segmentation",
     "attributes",
 }
+
+
+def read_with_truth(path: Path, annotations: Path) -> tuple[Annotations, list[sv.Detections]]:
+    """The labelled frames of a COCO file, and a results file's detections on each."""
+    truth, labels = read_coco(annotations, read_json(annotations))
+    if not any(len(frame.boxes) for frame in truth.frames):
+        raise Problem(f"{annotations}: it has no boxes")
+    detections = read_predictions(path, truth.frames, labels)
+    detections = list(compress(detections, [frame.labelled for frame in truth.frames]))
+    for note in leave_out_unlabelled(truth) + drop_empty_boxes(truth):
+        say(f"note: {note}")
+    return truth, detections
 
 
 def read_predictions(path: Path, frames: Sequence[Frame], labels: Labels) -> list[sv.Detections]:

@@ -5,10 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import supervision as sv
 from scipy.spatial import KDTree
 
-from decode.vocabulary import BINS
+from decode.vocabulary import BINS, from_bins
+from model import to_bins
 from readers.frames import Dataset, Frame, box_areas, by_view
+from reporting.bootstrap import weighted_maps
 from runtime.cli import table, two_decimals
 
 BOXES_THAT_FIT = 250  # about, in 1,024 positions; train.py counts exactly, with the tokenizer
@@ -19,6 +22,16 @@ GRID = 500  # cells a side, on which coverage is measured
 COUNTS = ["images", "boxes", "pairs", "no_partner", "no_boxes", "most_boxes", "too_many_boxes"]
 
 Ceiling = Callable[[Sequence[Frame]], float | None]  # frames -> a perfect model's mAP on them
+
+
+def best_possible_map(frames: Sequence[Frame]) -> float | None:
+    """That of a perfect model, whose only error is that its coordinates come in bins."""
+    perfect = []
+    for frame in frames:
+        boxes = from_bins(to_bins(frame.boxes[frame.wanted], frame.size), frame.size)
+        perfect.append(sv.Detections(boxes, class_id=frame.labels[frame.wanted]))
+    (mean_ap,) = weighted_maps(frames, perfect, np.ones((1, len(frames))))
+    return None if np.isnan(mean_ap) else float(mean_ap)
 
 
 def geometry(frames: Sequence[Frame]) -> dict[str, float | None]:

@@ -19,6 +19,15 @@ from crossvl.decode import Detector  # in a clone: from decode import Detector
 detector = Detector.from_pretrained("THIS_FOLDER")
 detections = detector(["street.jpg"])[0]
 ```"""
+USE_A_FORK = """A fork trained it, and unmodified Florence-2 gives other boxes. In its clone:
+
+```python
+from decode import Detector
+from model import CrossVL
+
+detector = Detector(CrossVL.load("THIS_FOLDER"))
+detections = detector(["street.jpg"])[0]
+```"""
 
 
 def figures(checkpoint: Path) -> str:
@@ -59,5 +68,7 @@ def write(run: Run, epoch: int) -> None:
     lines = [
         f"- **{key}:** {escape_markdown(' '.join(text.split()))}" for key, text in facts.items()
     ]
-    page = [HEAD, f"# {title}", "\n".join(lines), figures(run.checkpoint(epoch)), USE]
+    recorded = read_json(run.checkpoint(epoch) / "config.json")["crossvl"]
+    use = USE_A_FORK if recorded.get("fork") else USE
+    page = [HEAD, f"# {title}", "\n".join(lines), figures(run.checkpoint(epoch)), use]
     write_text(run.checkpoint(epoch) / "README.md", "\n\n".join(page) + "\n")

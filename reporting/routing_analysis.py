@@ -12,13 +12,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 
-from backbone.layers import Runner
-from backbone.packing import Grid
-from cpa import CPA, PATHWAYS, text_statistics, visual_statistics
-from decode.detector import Detector
-from decode.loading import find_checkpoint, load_florence
+from decode.fast_path import standing_in
+from decode.loading import find_checkpoint
+from decode.vocabulary import Vocabulary
 from model import CrossVL
 from readers.frames import Dataset
 from readers.images import FrameCache
@@ -49,38 +46,38 @@ def analyse(
     other code than the run's says so, and is not stored.
     """
     config = run.config()
-    folder = find_checkpoint(str(run.folder))
-    florence, processor = load_florence(folder)
-    cpa = CPA(florence.config.text_config.d_model)
-    try:
-        cpa.load_state_dict(load_file(Path(folder, "cpa.safetensors")))
-    except RuntimeError as error:
-        raise Problem(f"{run.folder}: its CPA has other layers than today's cpa.py") from error
-    detector = Detector(florence, processor, dataset.classes)
-    net = CrossVL(florence, cpa, detector.vocabulary.prompt).to(device).eval()
-
+    net = CrossVL.load(run.folder, device)
     frames = dataset.splits["val"]
-    cache = FrameCache(detector.image_size, config["settings"]["cache"])
-    loader = batch_loader(frames, detector.vocabulary, detector.max_length, cache)
+    vocabulary = Vocabulary(net.processor.tokenizer, dataset.classes)
+    cache = FrameCache(config["settings"]["image_size"], config["settings"]["cache"])
+    loader = batch_loader(frames, vocabulary, net.max_length, cache)
     size = config["settings"]["batch_size"]
     batches = loader.batches(range(len(frames)), size)
-    visual_parts, text_parts, path_parts = [], [], []
-    for batch in progress(batches, "routing", total=math.ceil(len(frames) / size)):
-        grid = Grid.of(batch.lengths, None, device)
-        visual, text = net.features(batch, grid, Runner())
-        visual_parts.append(visual_statistics(visual))
-        text_parts.append(text_statistics(grid.spread(text), grid.mask))
-        path_parts.append(cpa.paths(visual))
-    text_stats = torch.cat(text_parts)
+
+    calls = []  # the arguments of CPA.route
+
+    def route(plain: Callable[..., Any], *arguments: Any) -> Any:
+        calls.append(arguments)
+        return plain(*arguments)
+
+    routed = []  # of each batch's last call, which is that of the losses
+    with standing_in([(net.cpa, "route", route)]):
+        for batch in progress(batches, "routing", total=math.ceil(len(frames) / size)):
+            net(batch.to(device))
+            routed.append(calls[-1])
+            calls.clear()
+    visual_stats, text_stats, *others = map(torch.cat, zip(*routed, strict=True))
     held = text_stats.mean(0).expand_as(text_stats)
 
     result: dict[str, Any] = {
-        "pathways": list(PATHWAYS),
+        "pathways": list(net.cpa.pathways),
         "view": [frame.view for frame in frames],
         "objects": [int(frame.wanted.sum()) for frame in frames],
     }
     for name, stats in zip(TEXTS, (text_stats, held), strict=True):
-        out = cpa.route(torch.cat(visual_parts), stats, torch.cat(path_parts))
+        out = net.cpa.route(visual_stats, stats, *others)
+        if not out["aligned"].isfinite().all():  # as are the layers that a checkpoint lacks
+            raise Problem(f"{run.folder}: its CPA has other layers than today's cpa.py")
         result[name] = {
             "complexity": out["complexity"].tolist(),
             "weights": out["weights"].tolist(),

@@ -57,7 +57,8 @@ def name_of(experiment: Experiment, changes: dict[str, Any]) -> str:
 
 def in_default_folder(experiment: Experiment) -> bool:
     folder = experiment.runs[0].folder.name
-    return bool(re.fullmatch(rf"{experiment.method}-\d+(-\w+=.*)?", folder))
+    after_an_edit = "-code=" in folder
+    return bool(re.fullmatch(rf"{experiment.method}-\d+(-\w+=.*)?", folder)) and not after_an_edit
 
 
 class Study:

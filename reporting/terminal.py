@@ -6,7 +6,8 @@ import torch
 
 from reporting import diagnosis
 from reporting.experiments import FIGURES, KINDS
-from runtime.cli import first_few, table, two_decimals
+from runtime.cli import first_few, say, table, two_decimals
+from runtime.files import read_json
 from runtime.parallel import WORLD_SIZE
 from runtime.run_folder import Run
 
@@ -17,7 +18,8 @@ ENOUGH_REACH_FROM_SCRATCH = 0.4  # and of the demo's
 Results = dict[str, dict[str, Any]]  # evaluate.py's figures, under a name for each row
 
 
-def run_plan(run: Run, record: dict[str, Any], passes: int, device: torch.device) -> str:
+def say_plan(run: Run, passes: int, notes: list[str], device: torch.device) -> None:
+    record = run.record
     settings = record["settings"]
     batch = settings["batch_size"] * settings["accumulation"]
     text = (
@@ -37,7 +39,9 @@ def run_plan(run: Run, record: dict[str, Any], passes: int, device: torch.device
     if settings["recipe"] == "paper" and not record["mavrec"] and 0 < reach < enough:
         steps = f"{record['steps']:,} steps at a rate of {settings['lr']:g}"
         text += f"\nnote: {steps} can hardly move the weights; on this data, try --recipe strong"
-    return text
+    say(text)
+    for note in notes:
+        say(f"note: {note}")
 
 
 def score_table(results: Results) -> str:
@@ -80,7 +84,8 @@ def one_score(name: str, result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def run_result(run: Run, result: dict[str, Any]) -> str:
+def run_result(run: Run) -> str:
+    result = read_json(run.result_file)
     scores = {}
     for split in result["gap"]:
         for view, figures in result[split].items():

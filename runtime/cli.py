@@ -1,6 +1,7 @@
 """How every command meets its user: results on stdout, progress on stderr, a mistake in a line."""
 
 import gc
+import logging
 import os
 import signal
 import sys
@@ -33,11 +34,16 @@ def interrupt_on(file: str) -> None:
     signal.raise_signal(signal.SIGINT)
 
 
+def in_a_study() -> bool:
+    return STOP_FILE in os.environ
+
+
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     """Wraps each command's main(). A fault in the code keeps its traceback."""
     gc.freeze()  # the collector need not walk torch's modules again, which saves a second
-    if STOP_FILE in os.environ:
+    logging.getLogger("crossvl").handlers = [SayHandler()]
+    if in_a_study():
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` has it ignored
         threading.Thread(target=interrupt_on, args=[os.environ[STOP_FILE]], daemon=True).start()
     try:
@@ -54,6 +60,16 @@ def one_line_errors() -> Iterator[None]:
         if "gloo/transport/tcp/pair" in str(error):  # a closed connection, however it is worded
             sys.exit("error: another process of this job has stopped; see its message")
         raise
+
+
+@contextmanager
+def or_a_note(what: str) -> Iterator[None]:
+    """For an extra that must not cost the user a result, whatever a fork has done to it."""
+    try:
+        yield
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        say(f"note: {what} failed, which changes no result ({type(error).__name__}: {cause})")
 
 
 @contextmanager
@@ -81,6 +97,13 @@ def stop_requests() -> Iterator[Callable[[], int]]:
 def say(message: str) -> None:
     if MAIN_PROCESS:
         tqdm.write(message, file=sys.stderr)
+
+
+class SayHandler(logging.Handler):
+    """For the notes of decode/, which as a library can only log them."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
 
 
 def progress(items: Iterable[Any] | None, description: str, **options: Any) -> Any:

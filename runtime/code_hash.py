@@ -6,17 +6,13 @@ from pathlib import Path
 
 METHOD_FILES = (
     "train.py",
-    "model.py",
-    "cpa.py",
-    "curriculum.py",
-    "data.py",
-    "evaluate.py",
-    "select_checkpoint.py",
-    "config.py",
+    "readers/augment.py",
     "readers/tiling.py",
-    "backbone/*.py",
+    "runtime/pretrained.py",
     "decode/*.py",
 )
+# What those import counts too, such as model.py or a file that a fork adds, unless it lies here.
+NOT_METHOD = ("fast", "readers", "reporting", "runtime")
 
 
 def without_remarks(source: bytes) -> str:
@@ -30,12 +26,32 @@ def without_remarks(source: bytes) -> str:
     return ast.unparse(tree).replace('"', "'")  # Python releases choose different quotes
 
 
+def imported_files(file: Path, root: Path) -> list[Path]:
+    """A package counts whole."""
+    names = []
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names.append(node.module)
+    files: list[Path] = []
+    for name in {name.partition(".")[0] for name in names}.difference(NOT_METHOD):
+        files += [*root.glob(f"{name}.py"), *root.glob(f"{name}/**/*.py")]
+    return files
+
+
 def hash_method(root: Path) -> str:
+    waiting = [file for pattern in METHOD_FILES for file in root.glob(pattern)]
+    files = set()
+    while waiting:
+        file = waiting.pop()
+        if file not in files and file.stem.isidentifier():  # and not an editor's lock or backup
+            files.add(file)
+            waiting += imported_files(file, root)
+
     digest = hashlib.sha256()
-    for pattern in METHOD_FILES:
-        for file in sorted(root.glob(pattern)):
-            if file.stem.isidentifier():  # and not an editor's lock or backup
-                digest.update(without_remarks(file.read_bytes()).encode())
+    for file in sorted(files):
+        digest.update(without_remarks(file.read_bytes()).encode())
     return digest.hexdigest()[:8]
 
 

@@ -1,8 +1,11 @@
-"""A run's config.json, as an earlier release stored it -> today's format."""
+"""Runs and checkpoints, as an earlier release stored them -> today's format."""
 
 import hashlib
 import json
+from pathlib import Path
 from typing import Any
+
+from safetensors import safe_open
 
 # These only stored and showed things, so format 1 let the runs of one experiment differ in them.
 INCIDENTAL_FILES = {
@@ -22,3 +25,19 @@ def from_format_1(config: dict[str, Any]) -> dict[str, Any]:
             code[f"edited after step {change['after_step']}"] = ""
     code_hash = hashlib.sha256(json.dumps(code, sort_keys=True).encode()).hexdigest()[:8]
     return {"code_hash": code_hash} | config | {"format": 2, "rules": 1}
+
+
+def is_of_an_earlier_release(config: dict[str, Any]) -> bool:
+    """Such a run's code hash differs from today's with no edit of the user's."""
+    return "fast" not in config["settings"]
+
+
+def settings_of_checkpoint(recorded: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Its run's flags. An earlier one recorded none, and its files show which CPA it had."""
+    if "settings" in recorded:
+        return recorded["settings"]
+    if not (folder / "cpa.safetensors").is_file():
+        return {"method": "baseline"}
+    with safe_open(folder / "cpa.safetensors", "pt") as file:
+        names = file.keys()
+    return {"method": "cpa", "single_path": "linear.weight" in names}

@@ -1,9 +1,13 @@
-"""What a run shows of itself while it trains: its log, a progress bar, and whether it diverges."""
+"""What a run shows of itself while it trains: its log, a progress bar, and whether it diverges;
+and when it saves its state."""
 
 import math
+import sys
 import time
 import uuid
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runtime.cli import MAIN_PROCESS, Problem, progress, say, two_decimals
+from runtime.cli import MAIN_PROCESS, Problem, progress, say, stop_requests, two_decimals
 from runtime.files import write_text
-from runtime.parallel import copy_to_cpu, gather
+from runtime.parallel import broadcast, copy_to_cpu, gather
 from runtime.run_folder import Run
 
 PATIENCE = 25  # skipped steps in a row; a GradScaler that is only finding its scale needs fewer
@@ -113,6 +117,41 @@ class Monitor:
         self.bar.close()
         if self.wandb:
             self.wandb.finish()
+
+
+class Saver:
+    """Saves the state at the end, now and then, and when any process is asked to stop; but not just
+    after a skipped step, which may be the start of a divergence."""
+
+    def __init__(self, monitor: Monitor, parts: dict[str, Any], stop: Callable[[], int]) -> None:
+        self.monitor = monitor
+        self.parts = parts
+        self.stop_signal = stop
+        self.saved_at = time.monotonic()
+
+    def save_if_due(self, done: int) -> None:
+        run = self.monitor.run
+        stop = max(gather(self.stop_signal()))
+        minutes = (time.monotonic() - self.saved_at) / 60
+        due = broadcast(minutes >= run.record["settings"]["save_minutes"])
+        if done == run.record["steps"] or ((stop or due) and self.monitor.last_step_was_taken()):
+            run.save_state(done, self.parts)
+            self.saved_at = time.monotonic()
+            if stop:
+                run.wait_for_save()
+                say(f"stopped and saved at step {done:,}; the same command resumes")
+                sys.exit(128 + stop)
+
+
+@contextmanager
+def supervising(
+    run: Run, parts: dict[str, Any], done: int, device: torch.device
+) -> Iterator[tuple[Monitor, Saver]]:
+    """Around the training loop. Ctrl-C and SIGTERM wait for `save_if_due`."""
+    monitor = Monitor(run, done, run.record["steps"], device, run.record["settings"]["wandb"])
+    with stop_requests() as stop_signal, closing(monitor):
+        yield monitor, Saver(monitor, parts, stop_signal)
+    run.wait_for_save()
 
 
 def summarize(outputs: list[dict[str, np.ndarray]], views: np.ndarray) -> dict[str, Any]:

@@ -79,6 +79,13 @@ def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
 
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """To the device. Only a copy from pinned memory is sure not to wait for the GPU."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 def copy_to_cpu(value: Any, wait: bool, copies: dict[Any, torch.Tensor] | None = None) -> Any:
     """A copy of each tensor in some dicts and lists; tied weights stay tied. Without `wait`, a
     GPU's copies may be read only once it has done all that came before them."""

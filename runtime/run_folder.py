@@ -14,13 +14,12 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from config import defining_settings
-from readers.frames import RULES
+from runtime.checkpoints import fingerprint
 from runtime.cli import MAIN_PROCESS, Problem, first_few, say
 from runtime.code_hash import CODE_HASH
 from runtime.files import atomic_write, cannot_write, free_bytes, read_json, remove, write_json
-from runtime.migrations import from_format_1
-from runtime.parallel import copy_to_cpu
+from runtime.migrations import from_format_1, is_of_an_earlier_release
+from runtime.parallel import broadcast, copy_to_cpu
 
 FORMAT = 2
 SCORE_FILES = re.compile(r"((val|test)-(aerial|ground|main)(\.predictions)?|routing)\.json")
@@ -36,10 +35,24 @@ def differing_keys(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
     return sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
 
 
+def folder_for_todays_code(folder: Path) -> Path:
+    """`folder`, unless other code made the run in it. Then it is one beside it, named by today's
+    code. An unfinished run is not given up for an upgrade, only for an edit."""
+    beside = folder.with_name(f"{folder.name}-code={CODE_HASH}")
+    run = Run(folder)
+    if Run(beside).config_file.is_file():
+        return beside
+    if not run.config_file.is_file() or run.config()["code_hash"].endswith(CODE_HASH):
+        return folder
+    if run.state_file.is_file() and is_of_an_earlier_release(run.config()):
+        return folder
+    return beside
+
+
 class Run:
     """Every process reads the folder, and only the main one writes to it.
 
-    A `record` is what goes into config.json: the settings, and hashes of the data and weights.
+    `record` is what goes into config.json: the settings, and hashes of the data and weights.
     `parts` are what goes into state.pt: the net, the optimizer and the scaler, by name.
     """
 
@@ -49,6 +62,7 @@ class Run:
         self.log_file = folder / "log.jsonl"
         self.state_file = folder / "state.pt"
         self.result_file = folder / "result.json"
+        self.record: dict[str, Any] = {}
         self.saving: Future[None] | None = None
 
     def config(self) -> dict[str, Any]:
@@ -71,11 +85,11 @@ class Run:
     def own_files(self) -> list[Path]:
         return [self.config_file, self.log_file, self.state_file, self.result_file]
 
-    def rules(self) -> int:
-        """By which its data is read."""
+    def rules(self) -> int | None:
+        """By which its data is read, if it has begun."""
         with suppress(Problem):
             return self.config()["rules"]
-        return RULES
+        return None
 
     def read_log(self) -> list[dict[str, Any]]:
         """Its whole lines. A copy or a full disk may have cut one."""
@@ -106,23 +120,34 @@ class Run:
                 wait([self.saving])
             lock.release()
 
-    def check(self, record: dict[str, Any], flags: set[str]) -> None:
-        """Refuse a folder that holds anything but this same run. `flags` were given by name."""
+    @contextmanager
+    def claim(self, config: Any, data: dict[str, Any]) -> Iterator[bool]:
+        """Lock the folder for the run that a `Config` and a record of the data describe.
+        Yields whether it is finished already."""
+        self.record = {"settings": config.settings(), "weights": fingerprint(config.model), **data}
+        with self.locked():
+            self.check(config)
+            finished = broadcast(self.result() is not None)
+            if finished:
+                say(f"{self.folder} is already finished")
+                if self.made_by_other_code():
+                    say("note: other code made it; to train today's code too, give a new --tag")
+            elif self.folder.name.endswith(f"-code={CODE_HASH}"):
+                earlier = self.folder.name.removesuffix(f"-code={CODE_HASH}")
+                say(f"note: the code has changed since {earlier}, which stays as it is")
+            yield finished
+
+    def check(self, config: Any) -> None:
+        """Refuse a folder that holds anything but this same run."""
         if not any(self.folder.glob("[!.]*")):
             return
         advice = "give --out a new folder"
         if not self.config_file.is_file():
             raise Problem(f"{self.folder}: it holds files that are not a run's; {advice}")
 
-        stored = self.config()
-        then = defining_settings(stored["settings"])
-        asked = record["settings"]
-        if self.result() and self.made_by_other_code():  # whose defaults may have differed
-            asked = stored["settings"] | {name: asked[name] for name in flags if name in asked}
-        now = defining_settings(asked)
-        changes = []
-        for key in differing_keys(then, now):
-            changes.append(f"{key} was {then.get(key)} and is now {now.get(key)}")
+        stored, record = self.config(), self.record
+        defaults_may_differ = self.result() is not None and self.made_by_other_code()
+        changes = config.changes_from(stored["settings"], flags_only=defaults_may_differ)
         for part in differing_keys(stored["data"], record["data"]):
             # Training never reads the test split, which may be mended or downloaded meanwhile.
             was_scored = self.result() and part in stored["data"].keys() & record["data"].keys()
@@ -134,12 +159,20 @@ class Run:
             advice = f"undo that to go on with it, or {advice}"
             raise Problem(f"{self.folder} holds another run ({first_few(changes)}); {advice}")
 
-    def start_or_resume(self, record: dict[str, Any], parts: dict[str, Any]) -> int:
+    def plan(self, steps: int, warmup_steps: int) -> None:
+        """A run of no epochs keeps epoch 0, the untuned model."""
+        settings = self.record["settings"]
+        epochs = list(range(1, settings["epochs"] + 1)) or [0]
+        kept_epochs = epochs[-settings["keep"] :]
+        self.record |= {"steps": steps, "warmup_steps": warmup_steps, "kept_epochs": kept_epochs}
+
+    def start_or_resume(self, parts: dict[str, Any]) -> int:
         """Restore `parts` from the saved state, if there is one, and bring the folder's other
         files back to that moment. Returns the number of steps that are done."""
         state = self.load_state(parts) if self.state_file.is_file() else {}
         if not MAIN_PROCESS:
             return state.get("step", 0)
+        record = self.record
         checkpoints = [self.checkpoint(epoch) for epoch in record["kept_epochs"]]
         self.check_room(len(checkpoints), list(parts["net"].parameters()))
 
@@ -227,6 +260,5 @@ class Run:
             self.saving.result()
 
     def finish(self, result: dict[str, Any]) -> None:
-        if MAIN_PROCESS:
-            write_json(self.result_file, result)
-            remove(self.state_file)
+        write_json(self.result_file, result)
+        remove(self.state_file)

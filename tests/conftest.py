@@ -45,9 +45,9 @@ def finished_run(scenes, tmp_path_factory):
 def trained(tmp_path_factory):
     """A model trained just enough that its outputs differ between images, in length too."""
     import torch
+    from backbone import checkpoints
     from helpers import CLASSES, random_examples, small_florence
 
-    from backbone import checkpoints
     from decode.loading import load_florence
     from decode.vocabulary import Vocabulary
     from model import Batch, CrossVL

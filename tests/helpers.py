@@ -14,12 +14,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from backbone import checkpoints, tiny
 from PIL import Image
 from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
 from transformers import Florence2Config, Florence2ForConditionalGeneration
 
-from backbone import checkpoints, tiny
 from config import Config
 from cpa import CPA
 from data import Step

@@ -6,9 +6,9 @@ import time
 import numpy as np
 import pytest
 import torch
+from backbone import checkpoints, layers
 from helpers import finish, spawn
 
-from backbone import checkpoints, layers
 from benchmark import launches, measure, plain, whole_run, workload
 from benchmark.measure import in_new_process
 from benchmark.ours import ScriptedDetector

@@ -4,6 +4,9 @@ import copy
 
 import pytest
 import torch
+from backbone import layers
+from backbone.compiled import compile_training
+from backbone.packing import Shapes
 from helpers import (
     batches_of,
     generate,
@@ -15,9 +18,6 @@ from helpers import (
     tokens_of,
 )
 
-from backbone import layers
-from backbone.compiled import compile_training
-from backbone.packing import Shapes
 from config import Config
 from data import Step
 from decode.detector import Detector

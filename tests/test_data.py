@@ -4,10 +4,10 @@ import json
 import shutil
 
 import pytest
+from backbone import tiny
 from helpers import call, save_image, write_mavrec, write_split
 from PIL import Image
 
-from backbone import tiny
 from data import BatchLoader, find_pairs, load_dataset
 from decode.vocabulary import Vocabulary
 from readers.fingerprint import fingerprint

@@ -5,9 +5,9 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from backbone import layers
 from helpers import CLASSES, batches_of, detect, random_examples, small_florence
 
-from backbone import layers
 from config import Config
 from cpa import CPA
 from data import Step

@@ -5,12 +5,12 @@ import shutil
 import numpy as np
 import pytest
 import supervision as sv
+from backbone import checkpoints
 from helpers import call, coco_of, detect, frame_with, random_boxes, refusal, save_json, train, write_split
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from backbone import checkpoints
 from decode.detector import Detector
 from decode.nms import nms
 from evaluate import coco_map

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from backbone import layers
 from helpers import (
     CLASSES,
     detect,
@@ -14,7 +15,6 @@ from helpers import (
 )
 from PIL import Image
 
-from backbone import layers
 from decode.detector import Detector
 from decode.pixels import normalize, to_pixels
 from decode.token_loop import TokenLoop

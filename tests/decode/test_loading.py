@@ -4,12 +4,12 @@ import re
 
 import pytest
 import torch
+from backbone import checkpoints
 from helpers import CLASSES, save_json, small_florence
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from transformers import BartTokenizer, Florence2Config, Florence2ForConditionalGeneration
 
-from backbone import checkpoints
 from decode import microsoft
 from decode.loading import load_florence
 from decode.vocabulary import Vocabulary

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
+from backbone import tiny
 from helpers import sure_of
 from transformers import Florence2Processor
 
-from backbone import tiny
 from decode.names import labels_for
 from decode.vocabulary import BEGIN, DONE, END, START, Vocabulary
 from model import to_tokens

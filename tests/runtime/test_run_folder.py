@@ -8,13 +8,13 @@ import time
 
 import pytest
 import torch
+from backbone import checkpoints
 from filelock import FileLock
 from helpers import QUICK, finish, refusal, small_florence, spawn, steps_of, train, weights_of
 
 import cpa
 import demo
 import train as train_script
-from backbone import checkpoints
 from config import TINY, Config
 from runtime import monitor, run_folder
 from runtime.run_folder import Run

@@ -1,8 +1,7 @@
-"""Florence-2's forward pass, on transformers' own modules and weights, as a few blocks that can
-each be compiled and checkpointed.
+"""The forward passes of Florence-2's vision tower, encoder and decoder, on transformers' own
+modules and weights, as a few blocks that can each be compiled and checkpointed.
 
-Nothing is patched, so a saved model is plain Florence-2. tests/backbone/test_layers.py holds this
-to transformers' own loss and gradients. A line that names `cpu` is a short cut for a CPU alone.
+A line that names `cpu` is a short cut for a CPU alone.
 Shapes: B images, H x W = N positions of C channels, T target tokens, S encoder tokens, d features.
 """
 
@@ -15,11 +14,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPooling
 
-from backbone import cpu
-from backbone.packing import Grid
-from decode.compiling import compiled
 from decode.cpu import on_plain_cpu
+from decode.fast_path import Disagreement
+from fast import cpu
+from fast.compiling import compiled
+from fast.packing import Grid
+
+TOWER = "model.vision_tower"
+ENCODER = "model.language_model.encoder"
+DECODER = "model.language_model.decoder"
 
 
 @dataclass(frozen=True)
@@ -37,9 +42,9 @@ class Runner:
         return block(*inputs)
 
 
-def call(module: Any, *inputs: Any) -> Any:
-    """Any module as a block."""
-    return module(*inputs)
+def call(method: Any, *inputs: Any) -> Any:
+    """Any method as a block."""
+    return method(*inputs)
 
 
 # DaViT. Activations stay [B, H, W, C], which linear layers and channels-last convolutions read.
@@ -117,6 +122,16 @@ def davit(tower: Any, images: Tensor, run: Runner) -> Tensor:
     return x.permute(0, 3, 1, 2)
 
 
+def vision_tower(florence: Any, run: Runner, images: Tensor) -> Any:
+    tower = florence.get_submodule(TOWER)
+    features: Any
+    if on_plain_cpu(images) and not run.compile:
+        features = cpu.few_images_at_a_time(lambda few: davit(tower, few, run), images)
+    else:
+        features = davit(tower, images, run)
+    return BaseModelOutputWithPooling(features)
+
+
 # BART. The encoder's tokens are [B, S, d]. The decoder's are packed as [T, d], and have a Grid.
 
 
@@ -162,39 +177,29 @@ def bart_layer(layer: Any, x: Tensor, memory: Tensor | None, grid: Grid | None) 
 
 
 def add_positions(stack: Any, embeds: Tensor, positions: Tensor) -> Tensor:
+    if stack.training and stack.layerdrop:
+        raise Disagreement("the model has LayerDrop")
     table = stack.embed_positions
     x = stack.layernorm_embedding(embeds + F.embedding(positions + table.offset, table.weight))
     return dropout(x, stack.dropout, stack.training)
 
 
-def encode(
-    florence: Any,
-    images: Tensor,
-    prompt: Tensor,
-    compile: bool = False,
-    checkpointing: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """The image's tokens [B, N, d] and the encoder's output [B, S, d]."""
-    run = Runner(checkpointing, compile)
-    tower, encoder = florence.model.vision_tower, florence.model.language_model.encoder
-    if on_plain_cpu(images) and not compile:
-        features = cpu.few_images_at_a_time(lambda few: davit(tower, few, run), images)
-    else:
-        features = davit(tower, images, run)
-    visual = run(call, florence.model.multi_modal_projector, features)
-
-    words = florence.get_input_embeddings()(prompt).expand(len(images), -1, -1)
-    x = torch.cat([visual, words], dim=1)
-    x = add_positions(encoder, x, torch.arange(x.shape[1], device=x.device))
-    for layer in encoder.layers:
+def encoder(florence: Any, run: Runner, embeds: Tensor) -> Any:
+    """[B, S, d] -> [B, S, d]."""
+    stack = florence.get_submodule(ENCODER)
+    x: Any = add_positions(stack, embeds, torch.arange(embeds.shape[1], device=embeds.device))
+    for layer in stack.layers:
         x = run(bart_layer, layer, x, None, None)
-    return visual, x
+    return BaseModelOutput(x)
 
 
-def decode(florence: Any, inputs: Tensor, memory: Tensor, grid: Grid, run: Runner) -> Tensor:
-    """The decoder's input tokens [T] -> its last states [T, d]."""
-    decoder = florence.model.language_model.decoder
-    x = add_positions(decoder, decoder.embed_tokens(inputs), grid.positions())
-    for layer in decoder.layers:
+def decoder(florence: Any, run: Runner, grid: Grid, tokens: Tensor, memory: Tensor) -> Any:
+    """Tokens [B, L] -> the last states [B, L, d]. Those of the padding mean nothing."""
+    stack = florence.get_submodule(DECODER)
+    longest = tokens.shape[1]
+    packed = grid.pack(F.pad(tokens, (0, grid.mask.shape[1] - longest)))
+    x = add_positions(stack, stack.embed_tokens(packed), grid.positions())
+    for layer in stack.layers:
         x = run(bart_layer, layer, x, memory, grid)
-    return x
+    states: Any = grid.spread(x)[:, :longest]
+    return BaseModelOutput(states)

@@ -4,11 +4,11 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from backbone import checkpoints, layers
 from helpers import CLASSES, call, generate, random_examples, small_florence, write_mavrec
 from transformers import Florence2Config, Florence2ForConditionalGeneration
 
 import demo
-from backbone import checkpoints, layers
 from config import FLORENCE
 from decode.detector import Detector
 from decode.loading import load_florence

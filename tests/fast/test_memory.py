@@ -1,8 +1,8 @@
 import pytest
 import torch
+from backbone import memory
 from helpers import make_net, random_examples
 
-from backbone import memory
 from model import Batch
 
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from backbone import cpu, layers
 from helpers import batches_of, gradients, make_net, plain_loss, random_examples, run_step
 
-from backbone import cpu, layers
 from config import Config
 from model import Batch
 

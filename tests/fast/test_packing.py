@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 import torch
+from backbone.packing import Grid, Shapes
 from helpers import small_florence
 
-from backbone.packing import Grid, Shapes
 from benchmark import workload
 from curriculum import Curriculum
 from decode.vocabulary import Vocabulary

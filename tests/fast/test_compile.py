@@ -8,6 +8,9 @@ import re
 import numpy as np
 import pytest
 import torch
+from backbone import checkpoints, layers
+from backbone.compiled import loss_and_gradient
+from backbone.packing import Shapes
 from helpers import (
     CLASSES,
     QUICK,
@@ -27,9 +30,6 @@ from helpers import (
 )
 from torch._dynamo.utils import counters
 
-from backbone import checkpoints, layers
-from backbone.compiled import loss_and_gradient
-from backbone.packing import Shapes
 from config import Config
 from cpa import CPA
 from decode import token_loop

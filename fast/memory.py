@@ -1,12 +1,26 @@
-"""Whether a training step fits the card without gradient checkpointing."""
+"""Gradient checkpointing: whether a step needs it, and how transformers' own layers get it."""
 
 import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from decode.fast_path import StandIn, hook_count
 from model import Batch, CrossVL
+from runtime.cli import Problem
 
+# transformers' own checkpointing leaves out the first three, which hold most of the activations.
+BLOCKS = {
+    "Florence2VisionConvEmbed",
+    "Florence2VisionSpatialBlock",
+    "Florence2VisionChannelBlock",
+    "BartEncoderLayer",
+    "BartDecoderLayer",
+}
 FRAGMENTATION = 1.1
 SPARE_BYTES = 10**9  # for what lives only within a layer, and for the libraries' workspaces
 
@@ -45,3 +59,24 @@ def needs_checkpointing(net: CrossVL, fullest: Batch, dtype: torch.dtype) -> boo
     torch.cuda.empty_cache()
     free, _ = torch.cuda.mem_get_info(device)
     return needed > free
+
+
+def checkpointed_blocks(net: CrossVL) -> list[StandIn]:
+    stand_ins: list[StandIn] = []
+    for module in net.modules():
+        if type(module).__name__ in BLOCKS:
+            stand_ins.append((module, "forward", partial(checkpointed, module)))
+    return stand_ins
+
+
+def checkpointed(block: nn.Module, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The backward pass runs the block again, which must then still have the same hooks."""
+    hooks = sum(map(hook_count, block.modules()))
+
+    def run(*args: Any) -> Any:
+        if sum(map(hook_count, block.modules())) != hooks:
+            advice = "register it in CrossVL.__init__, or give --no-gradient-checkpointing"
+            raise Problem(f"a hook was removed before the backward pass reran its layer; {advice}")
+        return plain(*args, **kwargs)
+
+    return checkpoint(run, *args, use_reentrant=False)

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from runtime.parallel import send
+
 SIZES = 6  # each costs a compile of the decoder; with fewer, filler passes 15% of the tokens
 MULTIPLE = 64  # of tokens
 
@@ -62,10 +64,9 @@ class Grid:
         on_cpu = torch.from_numpy(cells), torch.from_numpy(mask)
         return cls(send(on_cpu[0], device), send(on_cpu[1], device), lengths, size is not None)
 
-    def with_filler(self, tokens: Tensor) -> Tensor:
-        """The real tokens' ids -> [T], on the grid's device."""
-        filler = tokens.new_zeros(len(self.cells) - len(tokens))
-        return send(torch.cat([tokens, filler]), self.cells.device)
+    def with_filler(self, real: Tensor) -> Tensor:
+        """The real tokens' values, followed by zeros up to [T, ...]."""
+        return torch.cat([real, real.new_zeros(len(self.cells) - len(real), *real.shape[1:])])
 
     def positions(self) -> Tensor:  # [T]
         return self.cells % self.mask.shape[1]
@@ -76,10 +77,3 @@ class Grid:
 
     def pack(self, spread: Tensor) -> Tensor:  # [B, L, d] -> [T, d]
         return spread.flatten(0, 1).index_select(0, self.cells)
-
-
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Only a copy from pinned memory is sure not to wait for the GPU."""
-    if device.type == "cuda":
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)

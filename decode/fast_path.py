@@ -1,0 +1,151 @@
+"""When faster code may stand in for a call into transformers: only while it gives the same results.
+
+Comparing results is not enough, since an edit may start as an identity, or act in training alone.
+So each call also checks that Florence-2's layers are as transformers built them.
+"""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+# Of a forward pass, relative to its norm.
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+LIBRARIES = ("torch.", "transformers.", "peft.")
+
+# An object, one of its methods, and a function that takes that method and then its arguments.
+StandIn = tuple[Any, str, Callable[..., Any]]
+
+
+class Disagreement(Exception):
+    """The fast code would give other results than the plain call."""
+
+
+class Replaced:
+    """A method that `standing_in` has replaced."""
+
+    def __init__(self, function: Callable[..., Any], plain: Callable[..., Any]) -> None:
+        self.function = function
+        self.__wrapped__ = plain  # so that `inspect` finds its signature
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(self.__wrapped__, *args, **kwargs)
+
+
+@contextmanager
+def standing_in(stand_ins: Iterable[StandIn]) -> Iterator[None]:
+    before = []
+    try:
+        for owner, name, function in stand_ins:
+            attributes = owner.__dict__
+            before.append((attributes, name, attributes.get(name)))
+            attributes[name] = Replaced(function, getattr(owner, name))
+        yield
+    finally:
+        for attributes, name, own in reversed(before):
+            del attributes[name]
+            if own is not None:
+                attributes[name] = own
+
+
+@cache
+def note(message: str) -> None:
+    """Once in a process."""
+    logging.getLogger("crossvl").warning(f"note: {message}")
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:200]
+
+
+def hook_count(module: nn.Module) -> int:
+    forward = len(module._forward_pre_hooks) + len(module._forward_hooks)
+    return forward + len(module._backward_pre_hooks) + len(module._backward_hooks)
+
+
+def has_foreign_code(module: nn.Module) -> bool:
+    """Whether it has a hook, or a `forward` that is not a library's own."""
+    forward: Any = module.forward
+    while isinstance(forward, Replaced):
+        forward = forward.__wrapped__
+    is_its_own = getattr(forward, "__self__", None) is module
+    source = getattr(forward, "__globals__", {}).get("__name__", "")
+    return hook_count(module) > 0 or not is_its_own or not source.startswith(LIBRARIES)
+
+
+def stock_layers(florence: Any) -> dict[str, tuple[type, dict[str, Any]]]:
+    """Each layer's class and its numeric settings, in an unmodified model of this configuration."""
+    with torch.device("meta"):
+        stock = transformers.Florence2ForConditionalGeneration(florence.config)
+    layers = {}
+    for name, module in stock.named_modules():
+        settings = {}
+        for key, value in vars(module).items():
+            if isinstance(value, int | float) and not key.startswith(("_", "training")):
+                settings[key] = value
+        layers[name] = type(module), settings
+    return layers
+
+
+def check_close(what: str, ours: Tensor, plain: Tensor, exact: Tensor, tolerance: float) -> None:
+    """In half precision each way rounds differently. So both are compared with the plain call in
+    fp32, which is `exact`, and ours may be three times as far from it."""
+    exact = exact.float()
+    error = (ours.float() - exact).norm()
+    limit = 3 * (plain.float() - exact).norm() + tolerance * exact.norm()
+    if limit.isfinite() and not error <= limit:
+        raise Disagreement(f"{what} would be off by {error / exact.norm():.1%}")
+
+
+def check_result(what: str, ours: Tensor, plain: Callable[[], Tensor]) -> None:
+    """`check_close` for a forward pass under the caller's autocast."""
+    rounded = exact = plain()
+    if torch.is_autocast_enabled(ours.device.type):
+        with torch.autocast(ours.device.type, enabled=False):
+            exact = plain()
+    check_close(what, ours, rounded, exact, TOLERANCE[exact.dtype])
+
+
+class FastPath:
+    """The switch for one network's stand-ins. Once off, it stays off."""
+
+    def __init__(self, florence: Any, on: bool = True) -> None:
+        self.florence = florence
+        self.on = on
+        self.stock = stock_layers(florence) if on else {}
+        self.checked: set[str] = set()  # the stand-ins whose results have been compared
+
+    def stand_in(self, part: str, method: str, fast: Callable[..., Any]) -> StandIn:
+        """`fast` takes the place of a method of Florence-2's submodule `part`."""
+
+        def call(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if self.on:
+                try:
+                    self.check_layers(part)
+                    return fast(plain, *args, **kwargs)
+                except (Disagreement, TypeError) as cause:  # or an argument that `fast` lacks
+                    self.turn_off(cause)
+            return plain(*args, **kwargs)
+
+        return self.florence.get_submodule(part), method, call
+
+    def check_layers(self, part: str) -> None:
+        """LoRA's adapters are no edit, since the fast code applies them too."""
+        for name, module in self.florence.get_submodule(part).named_modules(prefix=part):
+            is_stock = ".lora_" in name or type(module).__module__.startswith("peft.")
+            if not is_stock:
+                kind, settings = self.stock.get(name.removesuffix(".base_layer"), (None, {}))
+                is_stock = type(module) is kind and settings.items() <= vars(module).items()
+            is_container = type(module).forward is nn.Module.forward
+            if not is_stock or (not is_container and has_foreign_code(module)):
+                layer = f"florence.{name}".rstrip(".")
+                raise Disagreement(f"{layer} is hooked, replaced or edited")
+
+    def turn_off(self, cause: Exception) -> None:
+        self.on = False
+        note(f"the fast path is off, and plain transformers runs instead: {one_line(cause)}")

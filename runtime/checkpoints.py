@@ -1,0 +1,146 @@
+"""What a checkpoint holds beyond transformers' files, and that it loads as the network it was.
+
+Florence-2's weights are in model.safetensors, CPA's in cpa.safetensors, and those of any other
+layer of `CrossVL` in added.safetensors. `net` is always a `CrossVL`.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from decode.loading import find_checkpoint, quiet_transformers, recorded_settings
+from runtime import probe
+from runtime.cli import Problem, first_few, say
+from runtime.code_hash import CODE_HASH
+from runtime.files import atomic_write, read_json, write_json
+from runtime.migrations import settings_of_checkpoint
+
+PREFIXES = {"model.safetensors": "florence.", "cpa.safetensors": "cpa.", "added.safetensors": ""}
+
+
+def fingerprint(name: str) -> str:
+    """A hash of a folder's weights, which can change under one name. Empty for any other name."""
+    folder = Path(find_checkpoint(name))
+    files = [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]
+    digests = []
+    for path in sorted(files):
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest()[:16])
+    return " ".join(digests)
+
+
+def tensors_of(module: Any) -> dict[str, Tensor]:
+    """The parameters and saved buffers themselves, so that a shared one is known by its id."""
+    return module.state_dict(keep_vars=True)
+
+
+def save_other_weights(net: Any, folder: Path) -> None:
+    in_florence = set(map(id, tensors_of(net.florence).values()))
+    files: dict[str, dict[str, Tensor]] = {}
+    for name, tensor in tensors_of(net).items():
+        if id(tensor) not in in_florence:
+            file = "cpa.safetensors" if name.startswith("cpa.") else "added.safetensors"
+            copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+            files.setdefault(file, {})[name.removeprefix(PREFIXES[file])] = copy
+    for file, weights in files.items():
+        save_file(weights, folder / file)
+
+
+@contextmanager
+def writing(folder: Path, net: Any) -> Iterator[Path]:
+    """Yields a scratch folder to fill. It is then loaded again and compared with `net`, and is
+    marked as a fork's unless it detects just as unmodified Florence-2 does with its weights."""
+    with atomic_write(folder) as scratch, quiet_transformers(), torch.random.fork_rng(devices=[]):
+        yield scratch
+        mark_fork(scratch, CODE_HASH)
+        loaded = probe.run(type(net).load(scratch, net.florence.device))
+        if not probe.begin_alike(loaded, probe.run(net)):
+            advice = "make every layer, buffer and hook in CrossVL.__init__"
+            raise Problem(f"{folder}: it would load as another network than was trained; {advice}")
+        if probe.is_stock(loaded, scratch, net.florence.device):
+            mark_fork(scratch, None)
+
+
+def mark_fork(folder: Path, code_hash: str | None) -> None:
+    config = read_json(folder / "config.json")
+    config.setdefault("crossvl", {})["fork"] = code_hash
+    write_json(folder / "config.json", config, indent=2)
+
+
+class Saved:
+    """A checkpoint's weights. It is made before `CrossVL`, which may wrap or change the layers that
+    transformers has loaded."""
+
+    def __init__(self, name: str | Path, florence: Any) -> None:
+        self.name = name
+        self.folder = Path(find_checkpoint(str(name)))
+        self.fork = recorded_settings(florence)["fork"]
+        self.is_ours = hasattr(florence.config, "crossvl") and self.folder.is_dir()
+        self.settings = settings_of_checkpoint(recorded_settings(florence), self.folder)
+        # transformers could not vouch for a fork's, whose layers may have other names.
+        self.loaded = [] if self.fork else list(tensors_of(florence).values())
+
+    def read(self) -> dict[str, Tensor]:
+        weights: dict[str, Tensor] = {}
+        for file, prefix in PREFIXES.items():
+            if self.is_ours and (self.folder / file).is_file():
+                try:
+                    tensors = load_file(self.folder / file)
+                except SafetensorError as error:
+                    raise Problem(f"{self.folder / file}: cannot be loaded ({error})") from error
+                weights |= {prefix + name: tensor for name, tensor in tensors.items()}
+        return weights
+
+    def copy_into(self, net: Any) -> tuple[list[str], list[str]]:
+        """Returns the names of the net's weights that it lacks, and of its own that were unused."""
+        saved, own = self.read(), tensors_of(net)
+        fitting = {}
+        for name, tensor in saved.items():
+            if name in own and own[name].shape == tensor.shape:
+                fitting[name] = tensor
+        net.load_state_dict(fitting, strict=False)
+        filled = set(map(id, self.loaded)) | {id(own[name]) for name in fitting}
+        lacking = [name for name, tensor in own.items() if id(tensor) not in filled]
+        unused = [name for name in saved if name not in fitting]
+        if self.fork and any(name.startswith("florence.") for name in lacking):
+            raise self.of_other_code(f"it has no weights for {lacking[0]}")
+        return lacking, unused
+
+    def start_training(self, net: Any) -> None:
+        """A layer that the checkpoint lacks starts anew."""
+        lacking, unused = self.copy_into(net)
+        if net.cpa is None:
+            unused = [name for name in unused if not name.startswith("cpa.")]
+        if unused and (lacking or self.fork):
+            say(f"note: {self.name} has weights that fit no layer here: {first_few(unused, 3)}")
+
+    def restore(self, net: Any) -> None:
+        """To detect with. It may lack only layers that detection does not use, such as a new
+        pathway of CPA's. Those become NaN, so that any use of them shows."""
+        lacking, unused = self.copy_into(net)
+        if lacking:
+            for name, tensor in tensors_of(net).items():
+                if name in lacking and tensor.is_floating_point():
+                    tensor.detach().fill_(torch.nan)
+            try:
+                probe.run(net)
+            except FloatingPointError:
+                raise self.of_other_code(f"it has no weights for {lacking[0]}") from None
+
+        if self.fork not in (None, CODE_HASH):
+            if unused:
+                raise self.of_other_code(f"no layer here takes its {unused[0]}")
+            if probe.is_stock(probe.run(net), self.folder, net.florence.device):
+                raise self.of_other_code("it detects in its own way, and this model.py does not")
+            say(f"note: a fork trained {self.name}, and the code has changed since")
+
+    def of_other_code(self, cause: str) -> Problem:
+        advice = "use the code that trained it"
+        return Problem(f"{self.name}: it is of another network than model.py's ({cause}); {advice}")
