@@ -52,6 +52,6 @@ def mean_and_std(device: torch.device) -> Tensor:
 
 
 def normalize(pixels: Tensor) -> Tensor:
-    """uint8 [B, H, W, 3] -> float [B, 3, H, W]. Memory stays channels-last."""
+    """From 0 to 255 [B, H, W, 3] -> float [B, 3, H, W]. Memory stays channels-last."""
     mean, std = mean_and_std(pixels.device)
-    return pixels.float().div_(255).sub_(mean).div_(std).permute(0, 3, 1, 2)
+    return (pixels / 255).sub_(mean).div_(std).permute(0, 3, 1, 2)

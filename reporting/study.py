@@ -55,10 +55,17 @@ def name_of(experiment: Experiment, changes: dict[str, Any]) -> str:
     return ", ".join(words)
 
 
+def fork_name(experiment: Experiment) -> str:
+    """Its folder's name or, if train.py chose that folder after an edit, the end of it."""
+    for run in experiment.runs:
+        after_an_edit = re.search(r"code=[0-9a-f]{8}$", run.folder.name)
+        if after_an_edit:
+            return after_an_edit[0]
+    return experiment.runs[0].folder.name
+
+
 def in_default_folder(experiment: Experiment) -> bool:
-    folder = experiment.runs[0].folder.name
-    after_an_edit = "-code=" in folder
-    return bool(re.fullmatch(rf"{experiment.method}-\d+(-\w+=.*)?", folder)) and not after_an_edit
+    return bool(re.fullmatch(rf"{experiment.method}-\d+(-\w+=.*)?", fork_name(experiment)))
 
 
 class Study:
@@ -74,7 +81,7 @@ class Study:
             self.names[experiment] = name_of(experiment, self.changes[experiment])
         self.forks = self.untagged_forks()
         for fork in self.forks:
-            self.names[fork] += f" ({fork.runs[0].folder.name})"
+            self.names[fork] += f" ({fork_name(fork)})"
 
         def order(experiment: Experiment) -> tuple[bool, int, str]:
             method = METHODS.index(experiment.method)

@@ -132,7 +132,8 @@ class Saved:
             try:
                 probe.run(net)
             except FloatingPointError:
-                raise self.of_other_code(f"it has no weights for {lacking[0]}") from None
+                names = first_few(sorted(lacking), 3)
+                raise self.of_other_code(f"it has no weights for {names}") from None
 
         if self.fork not in (None, CODE_HASH):
             if unused:

@@ -45,34 +45,51 @@ def finished_run(scenes, tmp_path_factory):
 def trained(tmp_path_factory):
     """A model trained just enough that its outputs differ between images, in length too."""
     import torch
-    from backbone import checkpoints
-    from helpers import CLASSES, random_examples, small_florence
+    from helpers import CLASSES, net_of, random_examples, small_florence
 
     from decode.loading import load_florence
-    from decode.vocabulary import Vocabulary
-    from model import Batch, CrossVL
+    from model import Batch
+    from runtime.pretrained import fit_processor
 
-    folder = tmp_path_factory.mktemp("model")
-    checkpoints.save(folder, *small_florence(), None)
-    florence, processor = checkpoints.prepare(str(folder), CLASSES, 32, 40)
+    florence, processor = small_florence()
+    fit_processor(florence, processor, 32, 40)
     florence.config.crossvl = {"classes": CLASSES, "max_length": 40}
     pixels, targets = random_examples(processor, [1, 5, 0, 2, 12, 3], size=32)
-    net = CrossVL(florence, None, Vocabulary(processor.tokenizer, CLASSES).prompt)
+    net = net_of(florence, processor)
     optimizer = torch.optim.Adam(net.parameters(), 5e-3)
     for _ in range(120):
         optimizer.zero_grad()
         net(Batch.of(pixels, targets))["detection"].mean().backward()
         optimizer.step()
-    checkpoints.save(folder, florence, processor, None)
+    folder = tmp_path_factory.mktemp("model") / "checkpoint"
+    net.save(folder)
     return *load_florence(str(folder)), torch.cat([pixels, random_examples(processor, [0] * 3, 1, 32)[0]])
+
+
+@pytest.fixture(autouse=True)
+def notes(caplog):
+    """`notes()` takes what the fast path has said. A test that leaves any fails, so that none can
+    pass by falling back to the plain path."""
+    from decode.fast_path import note
+
+    def take():
+        said = [record.getMessage() for record in caplog.get_records("call") if record.name == "crossvl"]
+        new = said[len(taken) :]
+        taken.extend(new)
+        return new
+
+    taken = []
+    note.cache_clear()
+    yield take
+    assert not take()
 
 
 @pytest.fixture
 def compiler(monkeypatch):
-    """decode.compiling, as a new process has it."""
+    """fast.compiling, as a new process has it."""
     import torch
 
-    from decode import compiling
+    from fast import compiling
 
     monkeypatch.setattr(compiling, "failures", [])
     compiling.compiled.cache_clear()

@@ -14,22 +14,24 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from backbone import checkpoints, tiny
 from PIL import Image
 from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
 from transformers import Florence2Config, Florence2ForConditionalGeneration
 
+import demo
 from config import Config
-from cpa import CPA
 from data import Step
 from decode.pixels import normalize
 from decode.processor import make_processor
 from decode.scores import QUANTILES
 from decode.vocabulary import BINS, Output, Vocabulary
+from fast import FastDetector
+from fast.training import FastTraining
 from model import Batch, CrossVL, to_tokens
 from readers.frames import Frame
 from reporting.experiments import FIGURES
+from runtime import pretrained
 from runtime.code_hash import CODE_HASH
 from runtime.run_folder import Run
 from select_checkpoint import protocol
@@ -84,7 +86,7 @@ def finish(process):
 def small_florence(classes=CLASSES, dropout=0.0, seed=0):
     """Florence-2 with every feature of the real one: several stages, padded windows, and no zero
     bias to hide behind. At 64 px its first stage alone folds channel attention."""
-    tokenizer = tiny.make_tokenizer(classes)
+    tokenizer = demo.make_tokenizer(classes)
     vision = {
         "depths": [1, 2], "embed_dim": [16, 48], "num_heads": [2, 4], "num_groups": [2, 4],
         "window_size": 6, "patch_size": [7, 3], "patch_stride": [4, 2], "patch_padding": [3, 1],
@@ -102,6 +104,11 @@ def small_florence(classes=CLASSES, dropout=0.0, seed=0):
             parameter += 0.1 * torch.randn_like(parameter)
     processor = make_processor(tokenizer)
     return florence.eval(), processor
+
+
+def save_florence(folder, florence, processor):
+    florence.save_pretrained(folder)
+    processor.save_pretrained(folder)
 
 
 def random_boxes(rng, count, size, sides=(0.02, 0.3)):
@@ -134,6 +141,10 @@ def batches_of(pixels, targets, size):
 
 def gradients(module):
     return {name: parameter.grad.clone() for name, parameter in module.named_parameters() if parameter.requires_grad}
+
+
+def relative_error(ours, expected):
+    return ((ours - expected).norm() / expected.norm()).item()
 
 
 def save_image(path, size=(64, 48), seed=0):
@@ -262,15 +273,31 @@ def contents(loaded):
     }
 
 
-def make_net(cpa=True, dropout=0.0, lora=False, **options):
+def net_of(florence, processor, **settings):
+    florence.config.crossvl = {"classes": CLASSES} | getattr(florence.config, "crossvl", {})
+    return CrossVL(florence, processor, Config(**{"method": "baseline"} | settings)).to(florence.device).eval()
+
+
+def make_net(cpa=True, dropout=0.0, lora=False, checkpointing=False, fast=True):
+    """`net.fast` is its fast path."""
     florence, processor = small_florence(dropout=dropout)
     if lora:
-        checkpoints.add_lora(florence, 4, 8)
+        pretrained.add_lora(florence.requires_grad_(False), 4, 8)
         for name, parameter in florence.named_parameters():
             if "lora_B" in name:
                 parameter.data.normal_(std=0.1)
-    prompt = Vocabulary(processor.tokenizer, CLASSES).prompt
-    return CrossVL(florence, CPA(32, dropout) if cpa else None, prompt, **options).train(), processor
+    net = net_of(florence, processor, method="cpa" if cpa else "baseline")
+    if cpa:
+        net.cpa.estimator[2].p = dropout
+    net.fast = FastTraining(net, fast, checkpointing)
+    return net.train(), processor
+
+
+def fast_detector(florence, processor, compile=False, **options):
+    """As the commands have it."""
+    detector = FastDetector(net_of(florence, processor), **options)
+    detector.compile = compile
+    return detector
 
 
 def plain_loss(net, pixels, targets):
@@ -278,7 +305,7 @@ def plain_loss(net, pixels, targets):
     device = net.florence.device
     labels = pad_sequence([torch.tensor(target) for target in targets], batch_first=True, padding_value=-100).to(device)
     shifted = F.pad(labels[:, :-1], (1, 0), value=2).masked_fill(labels < 0, 1)
-    ids = [net.florence.config.image_token_id] * ((pixels.shape[1] // 8) ** 2 + 1) + net.prompt
+    ids = [net.florence.config.image_token_id] * ((pixels.shape[1] // 8) ** 2 + 1) + net.vocabulary.prompt
     ids = torch.tensor([ids] * len(pixels), device=device)
     logits = net.florence(input_ids=ids, pixel_values=normalize(pixels.to(device)), decoder_input_ids=shifted).logits
     return F.cross_entropy(logits.float().mT, labels)
@@ -312,13 +339,14 @@ def plain_generate(florence, processor, pixels, **options):
 
 def plain_constrained(detector, processor, pixels):
     def rule(_, ids):
-        return next_tokens(detector.vocabulary, ids[1:].tolist())
+        return next_tokens(detector.net.vocabulary, ids[1:].tolist())
 
-    return plain_generate(detector.florence, processor, pixels, prefix_allowed_tokens_fn=rule)
+    return plain_generate(detector.net.florence, processor, pixels, prefix_allowed_tokens_fn=rule)
 
 
-def generate(detector, pixels, rows=None, compile=False):
-    return list(detector.generate(detector.read(pixels), rows or len(pixels), compile))
+def generate(detector, pixels, rows=None):
+    detector.batch_size = rows or len(pixels)
+    return list(detector.generate(iter(pixels.numpy()), len(pixels)))
 
 
 def detect(detector, pixels, sizes):

@@ -6,13 +6,13 @@ import time
 import numpy as np
 import pytest
 import torch
-from backbone import checkpoints, layers
-from helpers import finish, spawn
+from helpers import fast_detector, finish, generate, spawn
 
 from benchmark import launches, measure, plain, whole_run, workload
 from benchmark.measure import in_new_process
-from benchmark.ours import ScriptedDetector
+from benchmark.ours import follow
 from data import find_pairs, load_dataset
+from runtime.pretrained import fit_processor
 
 
 def test_the_mix_is_mavrecs():
@@ -22,16 +22,18 @@ def test_the_mix_is_mavrecs():
 
 def test_both_sides_read_the_same_and_write_the_same_lengths():
     florence, processor = workload.make_model("tiny")
-    checkpoints.configure(florence.eval(), processor, 64, 1024)
-    detector = ScriptedDetector(florence, processor, workload.CLASSES, layers.encode)
-    targets = workload.make_targets([9, 0, 4], detector.vocabulary)
+    fit_processor(florence, processor, 64, 1024)
+    florence.config.crossvl = {"classes": workload.CLASSES}
+    detector = fast_detector(florence, processor)
+    targets = workload.make_targets([9, 0, 4], detector.net.vocabulary)
     images = [workload.make_image((64, 64), seed) for seed in range(3)]
     memory = plain.read(florence, processor, images)
-    torch.testing.assert_close(detector.read(torch.from_numpy(np.stack(images))), memory, atol=1e-4, rtol=1e-4)
+    pixels = torch.from_numpy(np.stack(images))
+    torch.testing.assert_close(detector.net.encode(pixels)[1], memory, atol=1e-4, rtol=1e-4)
 
-    detector.follow(targets)
+    follow(detector, targets)
     lengths = list(map(len, targets))
-    assert [len(tokens) for tokens, _, _ in detector.generate(memory, rows=2)] == lengths
+    assert [len(tokens) for tokens, _, _ in generate(detector, pixels, rows=2)] == lengths
     assert [row[1:].tolist().index(2) + 1 for row in plain.generate(florence, memory, lengths)] == lengths
     assert plain.generate(florence, memory[:1], lengths[:1], beams=3).shape == (1, lengths[0] + 1)
 
@@ -63,7 +65,7 @@ def test_the_json_has_every_ratio_and_needs_nothing_of_unix(tmp_path, monkeypatc
 
 def test_launches_are_counted_for_a_step_and_for_a_token(tmp_path):
     setup = workload.Setup(tmp_path, torch.device("cpu"), "auto", compile=False)
-    checkpoints.save(tmp_path, *workload.make_model("tiny"), None)
+    workload.save_model("tiny", tmp_path)
     for side in ("baseline", "ours"):
         one, two = (launches.of_a_step(side, workload.Case("train", 64, 2, accumulation=n), setup) for n in (1, 2))
         assert 100 < one["launches"] < two["launches"] < 3 * one["launches"]
@@ -73,7 +75,7 @@ def test_launches_are_counted_for_a_step_and_for_a_token(tmp_path):
 
 def test_each_side_finds_its_best_batch(tmp_path):
     setup = workload.Setup(tmp_path, torch.device("cpu"), "auto", compile=False)
-    checkpoints.save(tmp_path, *workload.make_model("tiny"), None)
+    workload.save_model("tiny", tmp_path)
     case = workload.Case("detect", 64, 16, sparse=True, best_batch=True)
     assert measure.time_detection("baseline", case, setup)["batch"] in (1, 2, 4, 8)
     assert measure.time_detection("ours", case, setup)["batch"] == 16

@@ -7,6 +7,11 @@ from helpers import refusal, train
 from config import TINY, Config, read_config, run_path
 
 
+@pytest.fixture(autouse=True)
+def no_runs_yet(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def test_defaults_are_the_papers_and_flags_beat_tinys(monkeypatch):
     paper = {
         "model": "florence-community/Florence-2-base",
@@ -62,6 +67,13 @@ def test_a_flag_wins_over_the_demos_default_even_with_the_papers_value(flags, na
     "flags, cause",
     [
         (["--batch-size", 3], "even"),
+        (["--method", "baseline", "--single-path"], "--single-path would do nothing"),
+        (["--method", "curriculum", "--align-weight", 1], "needs --method cpa or both"),
+        (["--single-path", "--entropy-weight", 1], "--entropy-weight would do nothing"),
+        (["--method", "cpa", "--t1", 0.1], "needs --method curriculum or both"),
+        (["--method", "baseline", "--random-partners"], "--random-partners would do nothing"),
+        (["--lora-alpha", 8], "needs --lora"),
+        (["--no-fast", "--compile"], "--compile would do nothing"),
         (["--lr", "nan"], "--lr"),
         (["--tag", "../up"], "--tag"),
         (["--t1", 0.9], "t1 <= t2"),

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from curriculum import epoch_steps, p_pair, pair_share, random_partners
+from curriculum import Curriculum, epoch_steps, p_pair, pair_share, random_partners
 
 
 def test_equation_3():
@@ -49,3 +49,13 @@ def test_random_partners_keep_the_views_balanced_but_not_the_moment():
     grounds, aerials = zip(*(mixed := random_partners(pairs, 0, 1)), strict=True)
     assert (sorted(grounds), sorted(aerials)) == (list(range(100)), list(range(100, 200)))
     assert len(set(mixed) & set(pairs)) < 6
+
+
+@pytest.mark.parametrize("shuffle_partners", [False, True])
+def test_an_epoch_of_several_passes_has_each_image_once_in_each(shuffle_partners):
+    settings = {"images": 10, "pairs": [(0, 5), (1, 6), (2, 7)], "batch": 4, "seed": 1}
+    curriculum = Curriculum(**settings, epochs=2, passes=3, shuffle_partners=shuffle_partners)
+    assert [curriculum.epoch(number) for number, _ in curriculum.steps()] == [1] * 9 + [2] * 9
+    assert list(curriculum.steps(7)) == list(
+        Curriculum(**settings, epochs=6, shuffle_partners=shuffle_partners).steps(7)
+    )

@@ -4,14 +4,14 @@ import json
 import shutil
 
 import pytest
-from backbone import tiny
+import torch
 from helpers import call, save_image, write_mavrec, write_split
 from PIL import Image
 
-from data import BatchLoader, find_pairs, load_dataset
-from decode.vocabulary import Vocabulary
+import demo
+from config import Config
+from data import TrainingLoader, find_pairs, load_dataset
 from readers.fingerprint import fingerprint
-from readers.images import FrameCache
 from readers.words import MAVREC_NAME, view_of
 
 
@@ -120,15 +120,15 @@ def test_the_geometry_of_a_view(tmp_path):
 @pytest.mark.parametrize("processes", [1, 2, 3, 4])
 def test_a_pair_shares_a_micro_batch_on_any_number_of_processes(scenes, monkeypatch, processes):
     dataset = load_dataset([scenes])
-    vocabulary = Vocabulary(tiny.make_tokenizer(dataset.classes), dataset.classes)
-    loader = BatchLoader(dataset.splits["train"], vocabulary, 32, FrameCache(16, enabled=False))
+    config = Config(batch_size=2, accumulation=4, image_size=16, max_length=32, cache=False)
+    loader = TrainingLoader(config, dataset, demo.make_tokenizer(dataset.classes), torch.device("cpu"))
     images = [image for pair in loader.pairs[:4] for image in pair]
     monkeypatch.setattr("data.WORLD_SIZE", processes)
     targets = []
     for rank in range(processes):
         monkeypatch.setattr("data.RANK", rank)
-        for batch in loader.step(0, images, batch_size=2, share=2, seed=0).batches:
+        for batch in loader.step(0, images).batches:
             assert (batch.views, batch.partners) == (["ground", "aerial"], [1, 0])
-            targets += [target.tolist() for target in batch.targets.split(batch.lengths)]
+            targets += [target.tolist() for target in batch.unpad(batch.targets).split(batch.lengths)]
     assert sorted(targets) == sorted(loader.targets[image].tolist() for image in images)
     assert next(loader.batches(images[1:4], 3)).partners == [-1, 2, 1]

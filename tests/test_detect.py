@@ -16,7 +16,8 @@ from data import load_dataset
 from decode.detector import Detector
 from decode.loading import load_florence
 from decode.nms import nms
-from evaluate import PredictOptions, Predictor
+from evaluate import PredictOptions, make_detector
+from model import CrossVL
 from readers.media import Media
 from reporting import pictures
 
@@ -39,7 +40,7 @@ def test_detections_are_those_that_were_scored_and_use_tiles_as_trained(run, sce
     boxes = [box for record in records for box in record["detections"]]
     assert scored and [box["box"][0] for box in boxes] == pytest.approx([row["bbox"][0] for row in scored], abs=0.01)
     assert Image.open(tmp_path / "all" / records[0]["file"]).size == (128, 128)
-    assert Predictor(*load_florence(str(run / "epoch-04")), PredictOptions(), cache=False).detector.tiles == 2
+    assert make_detector(CrossVL.load(run), PredictOptions()).tiles == 2
 
     threshold = min(box["score"] for box in boxes) * 1.001
     kept = detect(run, scenes / "test/aerial", tmp_path / "some", "--threshold", threshold)
@@ -107,8 +108,8 @@ def test_a_short_video_gets_a_note_and_one_with_no_frames_fails(tmp_path, monkey
 
 
 def test_tiles_keep_to_the_batch_size(run, tmp_path, monkeypatch):
-    whole, batches, real = (detect(run, ROOT / "docs/scene.png", tmp_path / "whole"), [], Detector.read)
-    monkeypatch.setattr(Detector, "read", lambda self, pixels: (batches.append(len(pixels)), real(self, pixels))[1])
+    whole, batches, real = (detect(run, ROOT / "docs/scene.png", tmp_path / "whole"), [], CrossVL.encode)
+    monkeypatch.setattr(CrossVL, "encode", lambda self, pixels: (batches.append(len(pixels)), real(self, pixels))[1])
     split = detect(run, ROOT / "docs/scene.png", tmp_path / "split", "--batch-size", 2)
     assert batches == [2, 2, 1]
     assert [box["box"] for box in split[0]["detections"]] == [box["box"] for box in whole[0]["detections"]]

@@ -5,15 +5,11 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from backbone import layers
-from helpers import CLASSES, batches_of, detect, random_examples, small_florence
+from helpers import batches_of, detect, fast_detector, make_net, random_examples, small_florence
 
 from config import Config
-from cpa import CPA
 from data import Step
-from decode.detector import Detector
-from decode.vocabulary import Vocabulary
-from model import CrossVL
+from decode.token_loop import TokenLoop
 from train import train_step
 
 
@@ -24,9 +20,8 @@ def no_autocast(monkeypatch):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_a_step_off_the_cpu_mixes_no_devices_and_never_waits(checkpointing):
-    florence, processor = small_florence(dropout=0.1)
-    net = CrossVL(florence, CPA(32), Vocabulary(processor.tokenizer, CLASSES).prompt, checkpointing).train().to("meta")
-    florence.tie_weights()  # a move to this device, alone among devices, unties them
+    net, processor = make_net(dropout=0.1, checkpointing=checkpointing)
+    net.to("meta").florence.tie_weights()  # a move to this device, alone among devices, unties them
     batches = batches_of(*random_examples(processor, [3, 0, 9]), 2)
     step = Step(0, batches, 3, sum(sum(batch.lengths) for batch in batches))
     optimizer, scaler = torch.optim.AdamW(net.parameters()), torch.amp.GradScaler(enabled=False)
@@ -34,10 +29,11 @@ def test_a_step_off_the_cpu_mixes_no_devices_and_never_waits(checkpointing):
     assert len(outputs) == 2 and norm.is_meta and all(parameter.grad.is_meta for parameter in net.parameters())
 
 
-def test_decoding_off_the_cpu_waits_only_every_16_tokens():
+def test_decoding_off_the_cpu_waits_only_every_16_tokens(monkeypatch):
     florence, processor = small_florence()
-    detector, steps = Detector(florence.to("meta"), processor, CLASSES, layers.encode, torch.float32), []
-    florence.model.language_model.decoder.layernorm_embedding.register_forward_hook(lambda *_: steps.append(1))
+    detector, steps, real = fast_detector(florence.to("meta"), processor, dtype=torch.float32), [], TokenLoop.step
+    detector.fast.checked |= {"the vision tower", "the encoder", "generate"}  # comparing waits, once
+    monkeypatch.setattr(TokenLoop, "step", lambda *args: steps.append(real(*args)))
     with pytest.raises(NotImplementedError, match="meta"):
-        detect(detector, random_examples(processor, [0, 0])[0], [(64, 64)] * 2)
+        detect(detector, random_examples(processor, [0] * 4)[0], [(64, 64)] * 4)
     assert len(steps) == 16

@@ -5,8 +5,18 @@ import shutil
 import numpy as np
 import pytest
 import supervision as sv
-from backbone import checkpoints
-from helpers import call, coco_of, detect, frame_with, random_boxes, refusal, save_json, train, write_split
+from helpers import (
+    call,
+    coco_of,
+    detect,
+    frame_with,
+    random_boxes,
+    refusal,
+    save_florence,
+    save_json,
+    train,
+    write_split,
+)
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -221,7 +231,7 @@ def test_an_untuned_model_keeps_its_own_words_and_they_are_mapped(trained, tmp_p
     florence, processor, pixels = trained  # which says car, traffic and traffic light
     untuned = copy.deepcopy(florence)
     del untuned.config.crossvl
-    checkpoints.save(tmp_path / "model", untuned, processor, None)
+    save_florence(tmp_path / "model", untuned, processor)
     for split in ("train", "val"):
         write_split(tmp_path / "data" / split, ["a.png"], classes=["Car", "Traffic_Light"])
         Image.fromarray(pixels[1].numpy()).save(tmp_path / "data" / split / "a.png")

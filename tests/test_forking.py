@@ -7,11 +7,12 @@ import textwrap
 
 import numpy as np
 import pytest
-from helpers import QUICK, ROOT, finish, spawn
+from helpers import QUICK, ROOT, call, finish, refusal, spawn
 
+from decode import Detector
 from runtime.run_folder import Run
 
-FOLDERS = ["backbone", "decode", "readers", "reporting", "runtime"]
+FOLDERS = ["decode", "fast", "readers", "reporting", "runtime"]
 
 
 def copy_of_the_code(folder):
@@ -39,9 +40,34 @@ def as_csv(coco_file):
     coco_file.unlink()
 
 
-def test_the_four_recipes(scenes, finished_run, tmp_path):
-    page = (ROOT / "docs/forking.md").read_text("utf-8")
-    pathway, cosine, reader, pair_loss = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+def recipe(heading):
+    section = (ROOT / "docs/forking.md").read_text("utf-8").split(f"## {heading}")[1]
+    return re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
+
+
+def test_the_recipe_that_changes_inference(scenes, tmp_path):
+    copy_of_the_code(tmp_path)
+    command = ["train.py", *QUICK, "--data", scenes, "--epochs", 2, "--keep", 1, "--min-steps", 100]
+    original = finish(spawn(*command, cwd=tmp_path))
+    lines = textwrap.indent(recipe("Feed CPA's vector to the decoder"), " " * 8)
+    edit(tmp_path / "model.py", r" +return visual, memory\n", lambda line: lines + line)
+
+    out, err = spawn(*command, cwd=tmp_path).communicate()
+    assert "selected epoch" in out and "fast path" not in err and "failed" not in err, err
+    before, fork = (Run(tmp_path / printed.splitlines()[-1].split()[1]) for printed in (original, out))
+    assert fork.folder.name.startswith(f"{before.folder.name}-code=")
+    assert fork.read_log()[0]["detection"] != before.read_log()[0]["detection"]
+
+    finish(spawn("evaluate.py", fork.folder, "--no-fast", "--out", "plain.json", cwd=tmp_path))
+    files = tmp_path / "plain.predictions.json", fork.checkpoint(2) / "scores/val-aerial.predictions.json"
+    plain, fast = (np.array([row["bbox"] for row in json.loads(file.read_bytes())]) for file in files)
+    assert len(fast) and fast == pytest.approx(plain, abs=0.01)
+    assert "use the code that trained it" in refusal(call, "evaluate", fork.folder)  # this code is the original
+
+
+def test_the_recipes_that_change_training(scenes, finished_run, tmp_path):
+    headings = "Add a fourth pathway", "Decay `p_pair`", "Read a new layout", "Pull a pair's features"
+    pathway, cosine, reader, pair_loss = map(recipe, headings)
     copy_of_the_code(tmp_path)
     edit(tmp_path / "cpa.py", r"\nPATHWAYS = .*\n", lambda line: line + pathway)
     edit(tmp_path / "curriculum.py", r"return \(t2 - t\).*\n", lambda _: cosine)
@@ -64,6 +90,8 @@ def test_the_four_recipes(scenes, finished_run, tmp_path):
     assert steps[8]["p_pair"] == pytest.approx((1 + 0.5**0.5) / 2)  # a quarter of the way down
     assert fork.config()["data"] == original.config()["data"]  # the same boxes and pairs
     assert fork.config()["code_hash"] != original.config()["code_hash"]
+
+    assert len(Detector.from_pretrained(fork.folder)(ROOT / "docs/scene.png")) == 1  # a stock checkpoint
 
     finish(spawn("report.py", "runs", cwd=tmp_path))
     report = (tmp_path / "runs/report.md").read_text("utf-8")

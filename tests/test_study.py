@@ -1,3 +1,4 @@
+import json
 import signal
 import subprocess
 import threading
@@ -58,3 +59,16 @@ def test_each_experiment_has_its_own_folder_and_gpus_are_shared_out(monkeypatch)
 def test_the_time_left_counts_whole_runs_on_each_slot():
     assert time_left([50, 70], spent=[20], to_start=3, slots=2) == "; about 0:02:00 left"
     assert time_left([], [20], 3, 2) == time_left([60], [], 0, 2) == ""
+
+
+def test_a_flag_may_serve_some_of_a_studys_methods_and_its_finished_runs_outlive_an_edit(scenes, tmp_path):
+    flags = [*QUICK, "--data", scenes, "--epochs", 1, "--t1", 0.1, "--seeds", 1, "--out", tmp_path, "--experiments"]
+    assert "--t1 would do nothing in any run" in refusal(call, "study", *flags, "baseline", "cpa")
+    call("study", *flags, "baseline", "curriculum")
+    assert len(list(tmp_path.glob("*/result.json"))) == 2
+
+    (file,) = tmp_path.glob("baseline-*/config.json")
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | {"code_hash": "as it was"}))
+    before = {file: file.read_bytes() for file in tmp_path.glob("*-1-*/*.json*")}
+    call("study", *flags, "baseline")
+    assert {file: file.read_bytes() for file in tmp_path.glob("*-1-*/*.json*")} == before

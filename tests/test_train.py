@@ -156,7 +156,7 @@ def test_wandb_gets_every_line(scenes, tmp_path, monkeypatch):
     sent, real = [], wandb.Run.log
     monkeypatch.setattr(wandb.Run, "log", lambda run, line: (sent.append(line), real(run, line)))
     with monkeypatch.context() as first, pytest.raises(SystemExit):
-        first.setattr("train.stop_requests", lambda: nullcontext(lambda: 15))
+        first.setattr("runtime.monitor.stop_requests", lambda: nullcontext(lambda: 15))
         train(scenes, tmp_path / "run", "--epochs", 1, "--wandb")
     train(scenes, tmp_path / "run", "--epochs", 1, "--wandb")
     wandb.teardown()

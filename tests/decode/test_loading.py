@@ -4,8 +4,7 @@ import re
 
 import pytest
 import torch
-from backbone import checkpoints
-from helpers import CLASSES, save_json, small_florence
+from helpers import CLASSES, ROOT, net_of, save_florence, save_json, small_florence, spawn
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from transformers import BartTokenizer, Florence2Config, Florence2ForConditionalGeneration
@@ -13,6 +12,7 @@ from transformers import BartTokenizer, Florence2Config, Florence2ForConditional
 from decode import microsoft
 from decode.loading import load_florence
 from decode.vocabulary import Vocabulary
+from runtime.pretrained import add_lora, fit_processor
 
 
 def original_name(name):
@@ -60,6 +60,12 @@ def write_original(folder, change=lambda weights: None, file="model.safetensors"
     return florence, len(words)
 
 
+def prepare(folder):
+    florence, processor = load_florence(str(folder))
+    fit_processor(florence, processor, 32, 64)
+    return florence, processor
+
+
 def keep_only_the_head(weights):
     for name in [name for name in weights if "embed_tokens" in name or "shared" in name]:
         del weights[name]
@@ -68,7 +74,7 @@ def keep_only_the_head(weights):
 @pytest.mark.parametrize("options", [{}, {"change": keep_only_the_head}, {"file": "pytorch_model.bin"}])
 def test_microsofts_format_gives_the_same_logits(tmp_path, options):
     expected, words = write_original(tmp_path, **options)
-    florence, processor = checkpoints.prepare(str(tmp_path), CLASSES, 32, 64)
+    florence, processor = prepare(tmp_path)
     assert Vocabulary(processor.tokenizer, CLASSES).first_bin == words + 4
     assert florence.config.image_token_id == processor.image_token_id == words + 1024
     inputs = processor(text="<OD>", images=Image.linear_gradient("L").convert("RGB"), return_tensors="pt")
@@ -79,7 +85,7 @@ def test_microsofts_format_gives_the_same_logits(tmp_path, options):
         logits[..., : words + 1024], expected(**inputs, decoder_input_ids=torch.tensor([[2, 0, 400]])).logits
     )
 
-    checkpoints.save(tmp_path / "saved", florence, processor, None)
+    net_of(florence, processor).save(tmp_path / "saved")
     assert load_florence(str(tmp_path / "saved"))[1].image_token_id == words + 1024
 
 
@@ -101,9 +107,11 @@ def test_what_cannot_be_converted_is_refused(tmp_path, change, cause):
 @pytest.mark.filterwarnings("ignore:Input and output embeddings are no longer tied")
 def test_a_head_that_was_trained_apart_stays_apart(tmp_path):
     expected, words = write_original(tmp_path, lambda weights: weights["language_model.lm_head.weight"].mul_(2))
-    florence, processor = checkpoints.prepare(str(tmp_path), CLASSES, 32, 64)
-    checkpoints.save(tmp_path / "saved", florence, processor, None)
-    checkpoints.save(tmp_path / "merged", checkpoints.add_lora(florence, 2, 2), processor, None)
+    florence, processor = prepare(tmp_path)
+    net = net_of(florence, processor)
+    net.save(tmp_path / "saved")
+    add_lora(florence, 2, 2)
+    net.eval().save(tmp_path / "merged")
     for folder in ("saved", "merged"):
         loaded, _ = load_florence(str(tmp_path / folder))
         assert torch.equal(loaded.lm_head.weight[: words + 1024], 2 * expected.lm_head.weight)
@@ -115,7 +123,7 @@ def test_a_head_that_was_trained_apart_stays_apart(tmp_path):
 def test_a_native_config_may_keep_the_originals_keys(tmp_path):
     """transformers' conversion script passes them all on, and the published config has them."""
     expected, processor = small_florence()
-    checkpoints.save(tmp_path / "model", expected, processor, None)
+    save_florence(tmp_path / "model", expected, processor)
     config = json.loads((tmp_path / "model/config.json").read_bytes())
     config["vision_config"] |= {
         "dim_embed": config["vision_config"]["embed_dim"],
@@ -124,7 +132,7 @@ def test_a_native_config_may_keep_the_originals_keys(tmp_path):
     }
     config["text_config"] |= {"num_beams": 3, "no_repeat_ngram_size": 3, "early_stopping": True}
     save_json(tmp_path / "model/config.json", config)
-    checkpoints.save(tmp_path / "epoch", *checkpoints.prepare(str(tmp_path / "model"), CLASSES, 32, 64), None)
+    net_of(*prepare(tmp_path / "model")).save(tmp_path / "epoch")
     torch.testing.assert_close(load_florence(str(tmp_path / "epoch"))[0].state_dict(), expected.state_dict())
 
 
@@ -137,7 +145,7 @@ def test_a_broken_download_is_one_line(tmp_path):
 
 def test_half_precision_loads_as_fp32_and_missing_weights_are_refused(tmp_path):
     florence, processor = small_florence()
-    checkpoints.save(tmp_path, florence.half(), processor, None)
+    save_florence(tmp_path, florence.half(), processor)
     assert {parameter.dtype for parameter in load_florence(str(tmp_path))[0].parameters()} == {torch.float32}
     weights = load_file(file := tmp_path / "model.safetensors")
     save_file(
@@ -181,3 +189,19 @@ def test_the_real_tensor_names_convert_at_base_and_other_widths(samples, scale):
         assert sorted(added, key=added.get) == [*microsoft.ADDED_TOKENS, "<image>"]
     else:
         assert 770e6 < sum(parameter.numel() for parameter in florence.parameters()) < 780e6
+
+
+STAYS_AS_IT_WAS = """
+import sys
+from transformers.utils import logging
+before = logging.get_verbosity(), logging.is_progress_bar_enabled()
+from decode import Detector
+Detector.from_pretrained(sys.argv[1])([sys.argv[2]])
+assert (logging.get_verbosity(), logging.is_progress_bar_enabled()) == before == (logging.WARNING, True)
+assert logging.set_tqdm_hook(None) is None
+"""
+
+
+def test_decode_is_quiet_and_leaves_the_logging_of_transformers_as_it_was(finished_run):
+    process = spawn("-c", STAYS_AS_IT_WAS, finished_run, ROOT / "docs/scene.png")
+    assert process.communicate() == ("", "") and not process.returncode

@@ -1,16 +1,16 @@
 import numpy as np
 import pytest
-from backbone import tiny
 from helpers import sure_of
 from transformers import Florence2Processor
 
+import demo
 from decode.names import labels_for
 from decode.vocabulary import BEGIN, DONE, END, START, Vocabulary
 from model import to_tokens
 
 
 def test_the_published_output_parses():
-    vocabulary = Vocabulary(tiny.make_tokenizer([]), ["car", "door handle", "wheel"])
+    vocabulary = Vocabulary(demo.make_tokenizer([]), ["car", "door handle", "wheel"])
     vocabulary.first_bin, vocabulary.names = 50269, [[5901], [11219, 3679], [13630]]
     tokens = [2, 0, 5901, 50322, 50602, 51202, 51043, 11219, 3679, 50694, 50772, 50743, 50784]
     tokens += [13630, 50978, 50845, 51134, 51041, 50419, 50853, 50578, 51042, 2]
@@ -37,7 +37,7 @@ def test_any_class_name_comes_back_as_written(known):
         "a",
         "A",
     ]
-    vocabulary = Vocabulary(tiny.make_tokenizer(names if known else []), names)
+    vocabulary = Vocabulary(demo.make_tokenizer(names if known else []), names)
     assert not set(sum(vocabulary.names, [])) & set(vocabulary.tokenizer.added_tokens_decoder)
     tokens, _ = to_tokens(np.tile([1, 2, 3, 4], (len(names), 1)), np.arange(len(names)), (9, 9), vocabulary, 1024)
     assert vocabulary.parse(sure_of(vocabulary, tokens), (9, 9))["class_name"].tolist() == names
@@ -52,8 +52,8 @@ def test_the_published_tokenizer_gives_the_published_ids(samples):
 
 @pytest.mark.parametrize("classes, most", [(None, 3), (["car"], 1)])
 def test_only_an_untuned_model_may_begin_up_to_three_times(classes, most):
-    vocabulary = Vocabulary(tiny.make_tokenizer(["car"]), classes)
-    ids, table = vocabulary.grammar()
+    vocabulary = Vocabulary(demo.make_tokenizer(["car"]), classes)
+    ids, table = vocabulary.ids, vocabulary.table
     state = START
     for begun in range(1, most + 1):
         state = table[state, BEGIN]

@@ -8,19 +8,19 @@ import re
 import numpy as np
 import pytest
 import torch
-from backbone import checkpoints, layers
-from backbone.compiled import loss_and_gradient
-from backbone.packing import Shapes
 from helpers import (
     CLASSES,
     QUICK,
     TORCHRUN,
     batches_of,
+    fast_detector,
     finish,
     generate,
     gradients,
     make_net,
+    net_of,
     random_examples,
+    relative_error,
     run_step,
     spawn,
     steps_of,
@@ -30,12 +30,13 @@ from helpers import (
 )
 from torch._dynamo.utils import counters
 
+import demo
 from config import Config
-from cpa import CPA
-from decode import token_loop
 from decode.detector import Detector
-from decode.vocabulary import Vocabulary
-from model import Batch, CrossVL
+from fast import agreement, detection
+from fast.packing import Shapes
+from fast.training import FastTraining
+from model import Batch
 from runtime.run_folder import Run
 
 
@@ -51,36 +52,41 @@ def graphs():
 
 def test_the_compiler_gives_the_eager_losses_and_gradients(compiler):
     torch.manual_seed(0)
-    florence, processor = checkpoints.prepare("tiny", CLASSES, 64, 64)
-    net = CrossVL(florence, CPA(64, 0.0), Vocabulary(processor.tokenizer, CLASSES).prompt).train()
+    florence, processor = demo.make_tiny(CLASSES, 64)
+    net = net_of(florence, processor, method="cpa")
+    fast = FastTraining(net)
     start = graphs()
     for seed, counts in enumerate([[3, 0, 6], [1, 1, 2]]):
         batch = Batch.of(*random_examples(processor, counts, seed))
-        results = []
-        for net.compiled_shapes in (None, Shapes(3, 40, (64,))):
-            results.append(loss_and_gradient(net, batch, torch.float32, Config().loss_weights))
-        torch.testing.assert_close(results[1][0], results[0][0], atol=1e-4, rtol=1e-4)
-        assert compiler.relative_error(results[1][1], results[0][1]) < 1e-4
+        fast.shapes = Shapes(3, 40, (64,))
+        ours, plain = agreement.run_pass(net, batch, torch.float32), fast.plain_pass(batch, torch.float32)
+        torch.testing.assert_close(ours.losses, plain.losses, atol=1e-4, rtol=1e-4)
+        assert (
+            relative_error(*(torch.cat([each.flatten() for each in side.gradients.values()]) for side in (ours, plain)))
+            < 1e-4
+        )
         # The patches, two kinds of block, the projector, the encoder, the decoder, the loss and CPA.
         assert graphs() - start == 8
 
 
-def test_the_compiler_gives_the_eager_tokens(compiler, trained):
+def test_the_compiler_gives_the_eager_tokens(compiler, trained, monkeypatch):
+    monkeypatch.setattr(detection, "WORTH_CHECKING", 100)  # the token loop alone
     florence, processor, pixels = trained
     start = graphs()
     for images in (pixels, pixels.flip(0)[:2]):  # a second job, with rows to spare, compiles nothing more
-        detector = Detector(florence, processor)
-        for ours, eager in zip(generate(detector, images, 4, compile=True), generate(detector, images), strict=True):
+        compiled = generate(fast_detector(florence, processor, compile=True), images, 4)
+        for ours, eager in zip(compiled, generate(Detector(florence, processor), images), strict=True):
             assert ours[0] == eager[0] and ours[1] == pytest.approx(eager[1], abs=1e-3)
             assert (ours.quantiles != eager.quantiles)[eager.chances > 0.5].sum() <= 2
         assert graphs() - start == 1 and not compiler.failures
 
 
 def test_a_fixed_step_reads_as_much_of_the_cache_as_its_longest_row_needs(tracer, trained, monkeypatch):
-    monkeypatch.setattr(token_loop, "CACHE_LENGTHS", (16, 32))
-    monkeypatch.setattr(token_loop, "STEPS_BETWEEN_LOOKS", 5)
-    detector, pixels, start = Detector(*trained[:2]), trained[2], graphs()
-    assert tokens_of(generate(detector, pixels, 2, True)) == tokens_of(generate(detector, pixels))
+    monkeypatch.setattr(detection, "WORTH_CHECKING", 100)
+    monkeypatch.setattr(detection, "CACHE_LENGTHS", (16, 32))
+    monkeypatch.setattr(detection, "STEPS_BETWEEN_LOOKS", 5)
+    detector, pixels, start = fast_detector(*trained[:2], compile=True), trained[2], graphs()
+    assert tokens_of(generate(detector, pixels, 2)) == tokens_of(generate(Detector(*trained[:2]), pixels))
     assert graphs() - start == 3 and not tracer.failures
 
 
@@ -88,7 +94,7 @@ def test_fixed_shapes_take_the_same_step_with_lora_checkpointing_and_a_short_bat
     results = []
     for shapes in (None, Shapes(2, 60, (64, 128))):
         net, processor = make_net(lora=True, checkpointing=True)
-        net.compiled_shapes = shapes
+        net.fast.shapes = shapes
         out = run_step(net, batches_of(*random_examples(processor, [3, 0, 9, 12, 4]), 2), Config(lr=0))
         results.append(gradients(net) | out)
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-3)
@@ -118,7 +124,7 @@ def test_under_autocast_no_product_is_in_fp32_and_no_loop_grows_with_the_batch(c
         sizes.append([])
         torch.compiler.reset()
         net, processor = make_net(dropout=0.1)
-        net.compiled_shapes = Shapes(images, 40, (64,))
+        net.fast.shapes = Shapes(images, 40, (64,))
         with torch.autocast("cpu", torch.bfloat16):
             net(Batch.of(*random_examples(processor, [2] * images, size=32)))
     assert products == {torch.bfloat16} and sizes[0] == sizes[1]
@@ -132,13 +138,13 @@ def miscompiler(graph, _):
     return lambda *inputs: [out * 1.5 if out.is_floating_point() else out for out in graph(*inputs)]
 
 
-@pytest.mark.parametrize("backend, cause", [(no_compiler, "triton"), (miscompiler, "differ from the eager")])
+@pytest.mark.parametrize("backend, cause", [(no_compiler, "triton"), (miscompiler, "would be off by")])
 def test_a_run_that_cannot_compile_says_so_once_and_is_the_eager_run(
-    compiler, scenes, finished_run, tmp_path, monkeypatch, caplog, backend, cause
+    compiler, scenes, finished_run, tmp_path, monkeypatch, notes, backend, cause
 ):
     monkeypatch.setattr(compiler, "BACKEND", backend)
     train(scenes, tmp_path, "--epochs", 4, "--compile")
-    (note,) = [record.message for record in caplog.records if record.name == "crossvl"]
+    (note,) = notes()
     assert (
         "training, and all that follows, goes on without torch.compile" in note and cause in note and "\n" not in note
     )
@@ -146,17 +152,19 @@ def test_a_run_that_cannot_compile_says_so_once_and_is_the_eager_run(
 
 
 @pytest.mark.parametrize("backend", [no_compiler, miscompiler])
-def test_so_does_detection(compiler, trained, monkeypatch, backend):
+@pytest.mark.parametrize("fewest", [1, 100])  # the encoder fails first, or the token loop does
+def test_so_does_detection(compiler, trained, monkeypatch, notes, backend, fewest):
     monkeypatch.setattr(compiler, "BACKEND", backend)
-    detector, pixels = Detector(*trained[:2], encode=layers.encode), trained[2]
-    np.testing.assert_equal(generate(detector, pixels, 4, compile=True), generate(detector, pixels, 4))
-    assert len(compiler.failures) == 1
+    monkeypatch.setattr(detection, "WORTH_CHECKING", fewest)
+    compiled, eager = (generate(fast_detector(*trained[:2], compile), trained[2], 4) for compile in (True, False))
+    np.testing.assert_equal(compiled, eager)
+    assert len(compiler.failures) == len(notes()) == 1
 
 
 def test_two_compiled_processes_make_the_eager_run(scenes, tmp_path):
     (tmp_path / "traced.py").write_text(
         "import sys; sys.path.insert(0, '.')\n"
-        "import train, decode.compiling as compiling\n"
+        "import train, fast.compiling as compiling\n"
         "compiling.BACKEND = 'aot_eager'; train.main(); sys.exit(len(compiling.failures))"
     )
     flags = ["--method", "cpa", "--single-path", "--epochs", 2, "--keep", 1, "--eps", 1e-3, "--eval-batch-size", 2]

@@ -3,20 +3,20 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from backbone import cpu, layers
 from helpers import batches_of, gradients, make_net, plain_loss, random_examples, run_step
 
 from config import Config
+from fast import cpu, layers
 from model import Batch
 
 
 @pytest.mark.parametrize(
     "options", [{}, {"checkpointing": True}, {"lora": True}, {"lora": True, "checkpointing": True}]
 )
-@pytest.mark.parametrize("size", [64, 192])
-def test_loss_and_gradients_equal_plain_transformers(options, size, monkeypatch):
+@pytest.mark.parametrize("size, fast", [(64, True), (192, True), (64, False)])
+def test_loss_and_gradients_equal_plain_transformers(options, size, fast, monkeypatch):
     monkeypatch.setattr(cpu, "PIXELS_AT_ONCE", 4 * 64**2)  # so large images go one by one, as a real model's do
-    net, processor = make_net(cpa=False, **options)
+    net, processor = make_net(cpa=False, fast=fast, **options)
     pixels, targets = random_examples(processor, [3, 0, 0, 140], size=size)
     expected = plain_loss(net, pixels, targets)
     expected.backward()
@@ -28,13 +28,18 @@ def test_loss_and_gradients_equal_plain_transformers(options, size, monkeypatch)
     torch.testing.assert_close(gradients(net), plain, atol=2e-6, rtol=1e-3)
 
 
-def test_checkpointing_replays_dropout_and_covers_davit():
-    results, calls = [], []
+def test_checkpointing_replays_dropout_and_covers_davit(monkeypatch):
+    results, calls, real = [], [], layers.convolve
+
+    def convolve(conv, x):
+        if conv is first:
+            calls.append(checkpointing)
+        return real(conv, x)
+
+    monkeypatch.setattr(layers, "convolve", convolve)
     for checkpointing in (False, True):
         net, processor = make_net(dropout=0.1, checkpointing=checkpointing)
-        net.florence.model.vision_tower.blocks[0][0].spatial_block.conv1.register_forward_hook(
-            lambda *_, c=checkpointing: calls.append(c)
-        )
+        first = net.florence.model.vision_tower.blocks[0][0].spatial_block.conv1
         run_step(net, batches_of(*random_examples(processor, [3, 8, 200]), 3), Config(lr=0))
         results.append(gradients(net))
     torch.testing.assert_close(*results)

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from backbone.packing import Grid, Shapes
 from helpers import small_florence
 
 from benchmark import workload
 from curriculum import Curriculum
 from decode.vocabulary import Vocabulary
+from fast.packing import Grid, Shapes
 
 
 @pytest.fixture(scope="module")

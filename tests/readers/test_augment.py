@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from backbone.augment import Augmentation, change_pixels
 from helpers import frame_with, random_boxes
 
+from readers.augment import Augmentation, change_pixels
 from readers.frames import box_areas
 
 SIDE = 200

@@ -4,39 +4,51 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from backbone import checkpoints, layers
-from helpers import CLASSES, call, generate, random_examples, small_florence, write_mavrec
+from helpers import (
+    CLASSES,
+    call,
+    generate,
+    make_net,
+    net_of,
+    random_examples,
+    write_mavrec,
+)
+from safetensors.torch import load_file
 from transformers import Florence2Config, Florence2ForConditionalGeneration
 
 import demo
-from config import FLORENCE
+from config import FLORENCE, Config
 from decode.detector import Detector
 from decode.loading import load_florence
 from decode.pixels import to_pixels
-from decode.vocabulary import Vocabulary
+from fast import FastDetector
+from fast.training import FastTraining
 from model import Batch, CrossVL
+from runtime.pretrained import fit_processor
 
 PUBLISHED = "florence-2/published"
 
 
 def test_lora_trains_every_attention_projection_and_saves_merged(tmp_path):
-    florence, processor = small_florence()
-    wrapper = checkpoints.add_lora(florence, 4, 8)
+    net, processor = make_net(cpa=False, checkpointing=True, lora=True)
+    florence = net.florence
+    fit_processor(florence, processor, 64, 1024)
     adapters = [parameter for name, parameter in florence.named_parameters() if "lora_B" in name]
     assert len(adapters) == 3 * 2 * 2 + 2 * 4 + 2 * 8  # DaViT, the encoder and the decoder
-    prompt, (pixels, targets) = (Vocabulary(processor.tokenizer, CLASSES).prompt, random_examples(processor, [2, 4]))
-    CrossVL(florence, None, prompt, checkpointing=True)(Batch.of(pixels, targets))["detection"].sum().backward()
+    pixels, targets = random_examples(processor, [2, 4])
+    net(Batch.of(pixels, targets))["detection"].sum().backward()
     assert all(adapter.grad.any() for adapter in adapters)
     assert all("lora" in name for name, parameter in florence.named_parameters() if parameter.grad is not None)
     torch.optim.Adam(adapters, 0.05).step()
 
-    checkpoints.save(tmp_path, wrapper, processor, None)
+    net.eval().save(tmp_path)
+    assert not any("lora" in name for name in load_file(tmp_path / "model.safetensors"))
     results = []
-    for model in (florence.eval(), load_florence(str(tmp_path))[0]):
+    for model in (florence, load_florence(str(tmp_path))[0]):
         detector = Detector(model, processor, CLASSES)
-        detector.max_length = 12
+        detector.net.max_length = 12
         tokens, scores, _ = zip(*generate(detector, pixels), strict=True)
-        results.append((CrossVL(model, None, prompt)(Batch.of(pixels, targets)), tokens, scores))
+        results.append((net_of(model, processor)(Batch.of(pixels, targets)), tokens, scores))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
@@ -67,15 +79,18 @@ def test_the_real_shape_trains_evaluates_and_saves(samples, tmp_path):
 def test_the_real_weights_agree_with_transformers():
     florence, processor = load_florence(os.environ["CROSSVL_WEIGHTS"])
     image, _ = demo.draw_view(np.random.default_rng(0), ["car"] * 4, "ground", 1, 128)
-    ours, plain = Detector(florence, processor, encode=layers.encode), Detector(florence, processor)
+    net = CrossVL(florence, processor, Config(method="baseline")).eval()
     inputs = processor(text="<OD>", images=image, return_tensors="pt")
-    assert ours.vocabulary.first_bin == 50269 and inputs["input_ids"][0, 577:].tolist() == ours.vocabulary.prompt
+    assert net.vocabulary.first_bin == 50269 and inputs["input_ids"][0, 577:].tolist() == net.vocabulary.prompt
 
     pixels = torch.tensor(to_pixels(image, 768))[None]
-    torch.testing.assert_close(ours.read(pixels), plain.read(pixels), atol=5e-3, rtol=5e-3)
-    ours.max_length = 40
-    ((tokens, _, _),) = generate(ours, pixels)
-    losses = CrossVL(florence, None, ours.vocabulary.prompt)(Batch.of(pixels, [tokens]))["detection"]
+    net.max_length = 40
+    ours, plain = (generate(FastDetector(net, fast=fast), pixels.expand(4, -1, -1, -1)) for fast in (True, False))
+    tokens = ours[0].tokens
+    assert tokens == plain[0].tokens
+    batch = Batch.of(pixels, [tokens])
+    FastTraining(net).check(batch, torch.float32)  # it says so if they disagree, which fails the test
+    losses = net.eval()(batch)["detection"]
     logits = florence(**inputs, decoder_input_ids=torch.tensor([[2, *tokens[:-1]]])).logits[0]
     assert losses.mean().item() == pytest.approx(
         torch.nn.functional.cross_entropy(logits, torch.tensor(tokens)).item(), abs=0.02

@@ -5,17 +5,19 @@ import shutil
 import signal
 import threading
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
-from backbone import checkpoints
 from filelock import FileLock
-from helpers import QUICK, finish, refusal, small_florence, spawn, steps_of, train, weights_of
+from helpers import QUICK, call, finish, refusal, save_florence, small_florence, spawn, steps_of, train, weights_of
 
 import cpa
 import demo
 import train as train_script
 from config import TINY, Config
+from model import CrossVL
 from runtime import monitor, run_folder
 from runtime.run_folder import Run
 
@@ -78,9 +80,9 @@ def test_a_stopped_run_resumes_with_new_code_and_another_split(scenes, finished_
 
 def test_other_weights_under_one_name_are_another_run(scenes, tmp_path):
     flags = ["--model", tmp_path / "model", "--image-size", 32, "--epochs", 0]
-    checkpoints.save(tmp_path / "model", *small_florence(seed=1), None)
+    save_florence(tmp_path / "model", *small_florence(seed=1))
     train(scenes, tmp_path / "run", *flags)
-    checkpoints.save(tmp_path / "model", *small_florence(seed=2), None)
+    save_florence(tmp_path / "model", *small_florence(seed=2))
     assert "weights differ" in refusal(train, scenes, tmp_path / "run", *flags)
 
 
@@ -124,7 +126,7 @@ def test_trouble_ends_in_one_line_and_spares_the_last_state(
     scenes, finished_run, tmp_path, stop_at, monkeypatch, trouble
 ):
     monkeypatch.setattr(monitor, "PATIENCE", 2)
-    real = train_script.CrossVL.forward
+    real = CrossVL.token_losses
 
     def fill_the_disk():
         run_folder.WRITER.submit(int).result()  # once the last state is written
@@ -134,9 +136,7 @@ def test_trouble_ends_in_one_line_and_spares_the_last_state(
         "disk": fill_the_disk,
         "memory": fail(torch.OutOfMemoryError("CUDA out of memory.")),
         "cpu memory": lambda: torch.empty(2**50),
-        "nan": lambda: monkeypatch.setattr(
-            train_script.CrossVL, "forward", lambda *a: {k: v * torch.nan for k, v in real(*a).items()}
-        ),
+        "nan": lambda: monkeypatch.setattr(CrossVL, "token_losses", lambda *args: real(*args) * torch.nan),
     }
     stop_at(7, actions[trouble])
     advice = {"disk": "free some space", "nan": "lower --lr"}.get(trouble, "halve --batch-size")
@@ -200,7 +200,7 @@ train.main()
 
 @pytest.mark.skipif(os.name == "nt", reason="it sends Unix's signals")
 def test_real_kills_at_many_points_change_nothing(scenes, tmp_path):
-    checkpoints.save(tmp_path / "model", *small_florence(dropout=0.1), None)
+    save_florence(tmp_path / "model", *small_florence(dropout=0.1))
     flags = [*QUICK, "--data", scenes, "--model", tmp_path / "model", "--image-size", 32, "--epochs", 8, "--lr", 1e-3]
     flags += ["--accumulation", 2, "--batch-size", 2, "--out"]
     whole = spawn("train.py", *flags, tmp_path / "whole")
@@ -226,7 +226,7 @@ def test_real_kills_at_many_points_change_nothing(scenes, tmp_path):
         errors = process.communicate()[1]
         assert number == signal.SIGKILL or (process.returncode == 128 + number and "stopped and saved" in errors)
     killed_at("transformers.PreTrainedModel, 'save_pretrained', 1")  # half a checkpoint
-    killed_at("train.checkpoints, 'save', 2")  # a checkpoint ahead of the state
+    killed_at("sys.modules['model'].CrossVL, 'save', 2")  # a checkpoint ahead of the state
     killed_at("sys.modules['evaluate'], 'write_json', 3")  # in the middle of selection
     printed = finish(spawn("train.py", *flags))
 
@@ -293,3 +293,42 @@ def test_skipped_steps_are_counted_at_the_end(scenes, tmp_path, monkeypatch):
     factors = iter([1, torch.inf, torch.inf, 1, 1])
     monkeypatch.setattr(train_script, "weighted_loss", lambda *args: (real(*args)[0] * next(factors), real(*args)[1]))
     assert "2 of 5 steps were skipped" in train(scenes, tmp_path, "--epochs", 1)
+
+
+def in_default_folder(scenes, *flags):
+    """The folder that the last line names."""
+    last_line = call("train", *QUICK, "--data", scenes, "--epochs", 1, *flags).splitlines()[-1]
+    return Path(last_line.split()[1])
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_the_same_command_after_an_edit_trains_anew_beside_the_old_run(
+    scenes, tmp_path, monkeypatch, stop_at, finished
+):
+    monkeypatch.chdir(tmp_path)
+    if not finished:
+        stop_at(2)
+    with suppress(SystemExit):
+        in_default_folder(scenes)
+    (first,) = Path("runs").iterdir()
+    before, original = snapshot(first), run_folder.CODE_HASH
+
+    monkeypatch.setattr(run_folder, "CODE_HASH", "0123abcd")
+    second = in_default_folder(scenes)
+    assert second.name == f"{first.name}-code=0123abcd" and Run(second).config()["code_hash"] == "0123abcd"
+    assert len(steps_of(second)) == 6 and snapshot(first) == before
+    after = snapshot(second)
+    assert in_default_folder(scenes) == second and snapshot(second) == after
+
+    monkeypatch.setattr(run_folder, "CODE_HASH", original)  # the edit is undone
+    assert in_default_folder(scenes) == first
+    call("report", "runs")
+    assert "| both | both (code=0123abcd) |" in Path("runs/report.md").read_text("utf-8")
+
+
+def test_a_tagged_run_keeps_its_folder_after_an_edit(scenes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = in_default_folder(scenes, "--tag", "mine")
+    before = snapshot(Path("runs"))
+    monkeypatch.setattr(run_folder, "CODE_HASH", "0123abcd")
+    assert in_default_folder(scenes, "--tag", "mine") == folder and snapshot(Path("runs")) == before
