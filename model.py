@@ -115,8 +115,8 @@ class CrossVL(nn.Module):
         florence, processor = decode.load_florence(str(name))
         saved = checkpoints.Saved(name, florence)
         net = cls(florence, processor, Config.of_checkpoint(saved.settings))
-        saved.restore(net.to(device).eval())
-        return net
+        saved.restore(net.eval())
+        return net.to(device)
 
 
 def make_model(config: Config, dataset: Dataset) -> CrossVL:

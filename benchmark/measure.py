@@ -23,7 +23,6 @@ from decode.loading import load_florence
 from decode.token_loop import ATTENTION_KERNELS
 from decode.vocabulary import Vocabulary
 from fast import compiling
-from fast.detection import WORTH_CHECKING
 from readers.frames import Frame
 from readers.images import FrameCache
 from runtime.cli import Problem
@@ -83,9 +82,8 @@ def time_training(side: str, case: Case, setup: Setup) -> dict[str, float]:
 def time_detection(side: str, case: Case, setup: Setup) -> dict[str, float]:
     florence, processor, images, targets = prepare(case, setup)
     work = DETECTION[side](case, setup, florence, processor)
-    if setup.device.type == "cpu" and not setup.compile:  # a few images with no boxes warm it up
-        few = images[:WORTH_CHECKING]
-        work(few, [[targets[0][0], targets[0][-1]]] * len(few))
+    if setup.device.type == "cpu" and not setup.compile:  # one image with no boxes warms it up
+        work(images[:1], [[targets[0][0], targets[0][-1]]])
     else:
         work(images, targets)
     return work(images, targets)

@@ -1,6 +1,6 @@
 """`Detector` with the fast vision tower and encoder, and compiled for a large job on a GPU.
 
-Shapes: B images, R rows of the token loop.
+Shapes: R rows of the token loop.
 """
 
 from collections.abc import Callable
@@ -18,9 +18,12 @@ from decode.vocabulary import DONE
 from fast import compiling, layers
 from fast.layers import Runner
 
-WORTH_CHECKING = 4  # images; with fewer, comparing the fast encoder costs more than it saves
+CHECKED_PIXELS = 192  # a side; a corner of an image goes through every layer, at little cost
+CHECKED_TOKENS = 64
 WORTH_COMPILING = 500  # images
 CACHE_LENGTHS = (256, 1024)  # a compiled step reads the first that is enough, or else all of it
+
+Part = Callable[[Any, Runner, Tensor], Any]  # `layers.vision_tower` or `layers.encoder`
 
 
 class FastDetector(Detector):
@@ -32,51 +35,44 @@ class FastDetector(Detector):
             is_large = count is None or count >= WORTH_COMPILING
             compile = is_large and self.net.florence.device.type == "cuda"
 
-        compiled_batch = None
         if compile:  # it keeps one shape, whatever the job
             rows = self.most_rows()
             generate = FastGenerate(self.fast, rows, self.compute_dtype(), self.token_loop)
             generate.advance = CompiledSteps()
             stand_ins = [self.fast.stand_in("", "generate", generate)]
-            compiled_batch = min(rows, ENCODER_BATCH)
         else:
             rows, stand_ins = super().fast_path(count)
-        if count is not None and count < WORTH_CHECKING:
-            return rows, stand_ins
+        compiled_batch = min(rows, ENCODER_BATCH) if compile else None
 
-        tower = partial(self.run_tower, compiled_batch)
-        encoder = partial(self.run_encoder, compiled_batch)
+        def tower(plain: Any, images: Tensor) -> Any:
+            corner = images[:1, :, :CHECKED_PIXELS, :CHECKED_PIXELS]
+            self.check("the vision tower", layers.vision_tower, plain, corner, compile=False)
+            return run("the compiled vision tower", layers.vision_tower, plain, images)
+
+        def encoder(plain: Any, *, inputs_embeds: Tensor) -> Any:
+            def on_embeds(embeds: Tensor) -> Any:
+                return plain(inputs_embeds=embeds)
+
+            beginning = inputs_embeds[:1, :CHECKED_TOKENS]
+            self.check("the encoder", layers.encoder, on_embeds, beginning, compile=False)
+            return run("the compiled encoder", layers.encoder, on_embeds, inputs_embeds)
+
+        def run(what: str, fast: Part, plain: Any, inputs: Tensor) -> Any:
+            check = partial(self.check, what, fast, plain, inputs, compile=True)
+            compile = len(inputs) == compiled_batch and compiling.works("detection", check)
+            return fast(self.net.florence, Runner(compile=compile), inputs)
+
         stand_ins.append(self.fast.stand_in(layers.TOWER, "forward", tower))
         stand_ins.append(self.fast.stand_in(layers.ENCODER, "forward", encoder))
         return rows, stand_ins
 
-    def run_tower(self, compiled_batch: int | None, plain: Any, images: Tensor) -> Any:
-        fast = partial(layers.vision_tower, self.net.florence, images=images)
-        compile = len(images) == compiled_batch
-        return self.checked("the vision tower", fast, lambda: plain(images[:1])[0], compile)
-
-    def run_encoder(self, compiled_batch: int | None, plain: Any, *, inputs_embeds: Tensor) -> Any:
-        fast = partial(layers.encoder, self.net.florence, embeds=inputs_embeds)
-        first = inputs_embeds[:1].to(self.net.florence.dtype)
-        compile = len(inputs_embeds) == compiled_batch
-        return self.checked("the encoder", fast, lambda: plain(inputs_embeds=first)[0], compile)
-
-    def checked(
-        self, what: str, fast: Callable[[Runner], Any], plain: Callable[[], Tensor], compile: bool
-    ) -> Any:
-        """Run `fast`. The first time, compare it with `plain`, which runs the first image alone."""
-
-        def run(compile: bool) -> Any:
-            out = fast(Runner(compile=compile))
-            name = f"{what}, compiled," if compile else what
-            if name not in self.fast.checked:
-                check_result(name, out[0][:1], plain)
-                self.fast.checked.add(name)
-            return out
-
-        if compile and not compiling.failures and f"{what}, compiled," not in self.fast.checked:
-            compiling.works("detection", partial(run, True))
-        return run(compile and not compiling.failures)
+    def check(self, what: str, fast: Part, plain: Any, inputs: Tensor, compile: bool) -> None:
+        """The first time, compare the two on the first image of `inputs`."""
+        if what not in self.fast.checked:
+            florence = self.net.florence
+            ours = fast(florence, Runner(compile=compile), inputs)[0]
+            check_result(what, ours[:1], lambda: plain(inputs[:1].to(florence.dtype))[0])
+            self.fast.checked.add(what)
 
 
 class CompiledSteps:

@@ -105,7 +105,9 @@ class Saved:
         for name, tensor in saved.items():
             if name in own and own[name].shape == tensor.shape:
                 fitting[name] = tensor
-        net.load_state_dict(fitting, strict=False)
+        for name, tensor in fitting.items():
+            if not torch.equal(own[name], tensor):  # most are, and then need no memory of their own
+                own[name].detach().copy_(tensor)
         filled = set(map(id, self.loaded)) | {id(own[name]) for name in fitting}
         lacking = [name for name, tensor in own.items() if id(tensor) not in filled]
         unused = [name for name in saved if name not in fitting]

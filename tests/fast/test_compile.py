@@ -70,7 +70,7 @@ def test_the_compiler_gives_the_eager_losses_and_gradients(compiler):
 
 
 def test_the_compiler_gives_the_eager_tokens(compiler, trained, monkeypatch):
-    monkeypatch.setattr(detection, "WORTH_CHECKING", 100)  # the token loop alone
+    monkeypatch.setattr(detection, "ENCODER_BATCH", 0)  # the token loop alone
     florence, processor, pixels = trained
     start = graphs()
     for images in (pixels, pixels.flip(0)[:2]):  # a second job, with rows to spare, compiles nothing more
@@ -82,12 +82,19 @@ def test_the_compiler_gives_the_eager_tokens(compiler, trained, monkeypatch):
 
 
 def test_a_fixed_step_reads_as_much_of_the_cache_as_its_longest_row_needs(tracer, trained, monkeypatch):
-    monkeypatch.setattr(detection, "WORTH_CHECKING", 100)
+    monkeypatch.setattr(detection, "ENCODER_BATCH", 0)
     monkeypatch.setattr(detection, "CACHE_LENGTHS", (16, 32))
     monkeypatch.setattr(detection, "STEPS_BETWEEN_LOOKS", 5)
     detector, pixels, start = fast_detector(*trained[:2], compile=True), trained[2], graphs()
     assert tokens_of(generate(detector, pixels, 2)) == tokens_of(generate(Detector(*trained[:2]), pixels))
     assert graphs() - start == 3 and not tracer.failures
+
+
+def test_a_compiled_encoder_serves_every_full_batch_and_gives_the_plain_tokens(tracer, trained):
+    detector, start = fast_detector(*trained[:2], compile=True), graphs()
+    plain = generate(fast_detector(*trained[:2], fast=False), trained[2])
+    assert tokens_of(generate(detector, trained[2], 4)) == tokens_of(plain) and not tracer.failures
+    assert graphs() - start == 2 + 2 * 2 + 1 + 1  # each stage's patches and blocks, the encoder, and the token step
 
 
 def test_fixed_shapes_take_the_same_step_with_lora_checkpointing_and_a_short_batch(tracer):
@@ -152,10 +159,10 @@ def test_a_run_that_cannot_compile_says_so_once_and_is_the_eager_run(
 
 
 @pytest.mark.parametrize("backend", [no_compiler, miscompiler])
-@pytest.mark.parametrize("fewest", [1, 100])  # the encoder fails first, or the token loop does
-def test_so_does_detection(compiler, trained, monkeypatch, notes, backend, fewest):
+@pytest.mark.parametrize("encoder_batch", [16, 0])  # the encoder fails first, or the token loop does
+def test_so_does_detection(compiler, trained, monkeypatch, notes, backend, encoder_batch):
     monkeypatch.setattr(compiler, "BACKEND", backend)
-    monkeypatch.setattr(detection, "WORTH_CHECKING", fewest)
+    monkeypatch.setattr(detection, "ENCODER_BATCH", encoder_batch)
     compiled, eager = (generate(fast_detector(*trained[:2], compile), trained[2], 4) for compile in (True, False))
     np.testing.assert_equal(compiled, eager)
     assert len(compiler.failures) == len(notes()) == 1
