@@ -273,6 +273,10 @@ def unused_flags(config: Config) -> dict[str, str]:
     if not config.uses_curriculum:
         curriculum_flags = ["t1", "t2", "pair_probability", "random_partners"]
         needs |= dict.fromkeys(curriculum_flags, "--method curriculum or both")
+    elif config.pair_probability[0] == config.pair_probability[1]:
+        needs |= dict.fromkeys(["t1", "t2"], "two different values of --pair-probability")
+    if not any(config.pair_probability):
+        needs["random_partners"] = "a --pair-probability above 0"
     if not config.lora:
         needs["lora_alpha"] = "--lora"
     if not config.fast and config.compile:

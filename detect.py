@@ -22,7 +22,7 @@ from tyro.conf import OmitArgPrefixes, Positional
 
 from decode.detector import Detector, Size
 from decode.tiles import resized
-from evaluate import PredictOptions, detect, make_detector
+from evaluate import PredictOptions, make_detector
 from model import CrossVL
 from readers.media import OUTPUTS, Media, workers_for
 from reporting.annotated import Writer, video_targets, write_records
@@ -57,7 +57,7 @@ def detect_in_media(
         return resized(image, detector.tiles, detector.image_size)
 
     def boxes_in(images: Iterable[Parts], count: int | None) -> Iterator[sv.Detections]:
-        for found in detect(detector, chain.from_iterable(images), count):
+        for found in detector.stream(chain.from_iterable(images), count):
             yield found.select(np.asarray(found.confidence) >= options.threshold)
 
     workers = media.workers_for_images(options.prediction.workers)

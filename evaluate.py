@@ -13,7 +13,7 @@ There are always two kinds of mAP. `paper` gives every box the same score, as th
 import io
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,16 +49,12 @@ from runtime.files import refuse_to_overwrite, write_json
 from runtime.parallel import RANK, WORLD_SIZE, Precision, gather
 from runtime.run_folder import Run
 
-Images = Iterator[tuple[np.ndarray, tuple[float, float]]]  # resized pixels, and the original size
 
-
-def detect(detector: Detector, images: Images, frames: int | None) -> Iterator[sv.Detections]:
-    """About `frames` frames, each followed by its tiles -> each frame's final boxes, in order.
-    Every command gets its boxes here. They have `xyxy`, `confidence`, `class_id` and
-    `data["class_name"]`, and come in the order of generation."""
-    for found in detector.stream(images, frames):
-        # Class-wise NMS. The box that was generated first stays; among tiles, the best scored.
-        yield nms(found, detector.nms_iou, by_confidence=detector.tiles > 1)
+def postprocess(found: sv.Detections, detector: Detector) -> sv.Detections:
+    """A frame's boxes -> its final ones, in every command and in `load_detector`. They come in the
+    order of generation, with `xyxy`, `confidence`, `class_id` and `data["class_name"]`."""
+    # Class-wise NMS. The box that was generated first stays; among tiles, the best scored.
+    return nms(found, detector.nms_iou, by_confidence=detector.tiles > 1)
 
 
 def precision_curves(
@@ -174,6 +170,7 @@ def make_detector(net: CrossVL, options: PredictOptions) -> Detector:
     """It uses the network as it was trained, unless `options` say otherwise."""
     dtype = parallel.compute_dtype(options.precision, net.florence.device)
     detector = FastDetector(net, dtype=dtype, fast=options.fast)
+    detector.postprocess = postprocess
     detector.batch_size = options.batch_size
     detector.compile = options.compile
     if options.nms is not None:
@@ -182,6 +179,12 @@ def make_detector(net: CrossVL, options: PredictOptions) -> Detector:
         say(f"note: it was trained with --tiles {detector.tiles}, and may do worse otherwise")
     detector.tiles = options.tiles or detector.tiles
     return detector
+
+
+def load_detector(checkpoint: str | Path, device: str = "auto") -> Detector:
+    """For Python: images or their paths -> the boxes that detect.py gives, with any edit of yours.
+    `Detector.from_pretrained` always runs unmodified Florence-2."""
+    return make_detector(CrossVL.load(checkpoint, parallel.find_device(device)), PredictOptions())
 
 
 def detect_in_frames(
@@ -196,7 +199,7 @@ def detect_in_frames(
     mine = frames[RANK::WORLD_SIZE]
     images = parallel.prefetch(load, with_tiles(mine, detector.tiles), workers)
     results = []
-    for found in progress(detect(detector, images, len(mine)), "detecting", total=len(mine)):
+    for found in progress(detector.stream(images, len(mine)), "detecting", total=len(mine)):
         results.append(with_labels(found, classes, detector))
     detections: list[Any] = [None] * len(frames)
     for rank, its_results in enumerate(gather(results)):

@@ -4,7 +4,7 @@
 
 `detection` is the cross-entropy of the target's tokens. The other two are CPA's, from cpa.py, and
 the weights are `Config.loss_weights`. Training, validation, evaluate.py and detect.py all run
-`CrossVL`, so an edit to it takes effect in each.
+`CrossVL`, so an edit to it takes effect in each. In Python, `evaluate.load_detector` runs it.
 Shapes: B images, N image tokens, S encoder tokens, L tokens in the longest target, T target tokens
 in all, d features.
 """
@@ -61,7 +61,8 @@ class CrossVL(nn.Module):
         return visual, memory
 
     def forward(self, batch: "Batch") -> dict[str, Tensor]:
-        """`detection`, the loss of each token [T], and CPA's outputs for each image."""
+        """`detection`, the loss of each token [T], and CPA's outputs for each image. To add a loss,
+        return its weighted value for each image [B] under a name that ends in `_loss`."""
         visual, memory = self.encode(batch.pixels)
 
         # Teacher forcing: the decoder reads each target one token late, behind the start token.
@@ -84,20 +85,18 @@ class CrossVL(nn.Module):
 
     @torch.no_grad()
     def generate(self, batches: Iterable[Tensor]) -> list[decode.Output]:
-        """Batches of pixels, to be read once -> each image's `tokens`, with the distributions from
-        which its boxes get their scores. Decoding is greedy."""
-        memories = []
-        for pixels in batches:
-            _, memory = self.encode(pixels)
-            memories.append(memory)
+        """Batches of pixels, which can be iterated once -> an `Output` for each image: its tokens,
+        and the distributions that give its boxes their scores. The boxes themselves then go
+        through `postprocess`, in evaluate.py."""
+        memory: Any = torch.cat([self.encode(pixels)[1] for pixels in batches])
 
-        # The grammar allows only class names and whole boxes. It comes last among the processors.
+        # Decoding is greedy, unless you add `num_beams` or the like. The grammar allows only class
+        # names and whole boxes, and records the distributions, so your own processors go before it.
         grammar = decode.Grammar(self.vocabulary, self.pool_bins)
         generated = self.florence.generate(
-            encoder_outputs=BaseModelOutput(torch.cat(memories)),
+            encoder_outputs=BaseModelOutput(memory),
             logits_processor=[grammar],
             max_new_tokens=self.max_length,
-            bad_words_ids=None,  # the grammar decides where <s> may come
             return_dict_in_generate=True,
         )
         return grammar.outputs(generated)
@@ -221,8 +220,8 @@ def weighted_loss(
     Each term is a mean over the whole step: over its tokens for `detection`, and over its images
     for the others. So how a step is split into micro-batches and processes changes nothing.
     """
-    forks_own = [name for name in out if name.endswith("_loss")]  # which come weighted
-    loss_weights = dict.fromkeys(forks_own, 1.0) | loss_weights
+    already_weighted = [name for name in out if name.endswith("_loss")]
+    loss_weights = dict.fromkeys(already_weighted, 1.0) | loss_weights
     terms = {}
     for name in loss_weights:
         if name in out:

@@ -18,7 +18,7 @@ from decode.fast_path import standing_in
 from decode.pixels import to_pixels
 from decode.token_loop import TokenLoop
 from decode.vocabulary import BINS, DONE, END
-from evaluate import PredictOptions, detect, make_detector
+from evaluate import PredictOptions, make_detector
 from fast import speed_up_training
 from model import Batch, CrossVL
 from runtime.cli import Problem
@@ -128,7 +128,7 @@ def detection(case: Case, setup: Setup, florence: Any, processor: Any) -> Work:
             return result
 
         follow(detector, targets)
-        detections = detect(detector, prefetch(resize, images, options.workers), len(images))
+        detections = detector.stream(prefetch(resize, images, options.workers), len(images))
         with standing_in([(net, "encode", timed_encode)]):
             seconds, _ = timed(lambda: list(detections), setup.device)
         if not detector.fast.on:

@@ -79,7 +79,6 @@ def generate(florence: Any, memory: Tensor, lengths: Sequence[int], beams: int =
         logits_processor=[end_on_time],
         max_new_tokens=max(lengths),
         num_beams=beams,
-        bad_words_ids=None,
         use_cache=True,
     )
 

@@ -26,6 +26,7 @@ from .vocabulary import Output
 ENCODER_BATCH = 16  # images; more would add memory, and no speed
 
 Size = tuple[float, float]  # width and height
+Postprocess = Callable[[sv.Detections, "Detector"], sv.Detections]
 
 
 class Detector:
@@ -56,7 +57,7 @@ class Detector:
         self.image_size: int = net.processor.image_processor.size["height"]
         self.tiles: int = settings["tiles"]
         self.nms_iou: float = settings["nms"]
-        self.applies_nms = processor is None
+        self.postprocess: Postprocess | None = default_nms if processor is None else None
         self.batch_size: int | None = None  # images decoded together; by default what fits
         self.fast = FastPath(net.florence, on=fast)
         self.lock = Lock()  # stand-ins are set on the network, so threads must take turns
@@ -69,7 +70,7 @@ class Detector:
         florence.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         dtype = torch.float16 if florence.device.type == "cuda" else None
         detector = cls(florence, processor, dtype=dtype)
-        detector.applies_nms = True
+        detector.postprocess = default_nms
         return detector
 
     def __call__(self, images: Sequence[Image.Image | str | Path]) -> list[sv.Detections]:
@@ -86,16 +87,13 @@ class Detector:
                         upright = ImageOps.exif_transpose(opened)
                 yield from tiles.resized(upright, self.tiles, self.image_size)
 
-        detections = list(self.stream(parts(), len(images)))
-        if not self.applies_nms:
-            return detections
-        return [nms(found, self.nms_iou, by_confidence=self.tiles > 1) for found in detections]
+        return list(self.stream(parts(), len(images)))
 
     def stream(
         self, images: Iterator[tuple[np.ndarray, Size]], frames: int | None
     ) -> Iterator[sv.Detections]:
         """Each frame as uint8 [H, W, 3] with the size to scale its boxes to, followed by its tiles
-        -> its boxes before NMS, in order. `frames` is about how many there are, if it is known."""
+        -> its boxes, in order. `frames` is about how many there are, if it is known."""
         sizes: deque[Size] = deque()
         per_frame = len(tiles.windows(self.tiles))
 
@@ -109,7 +107,8 @@ class Detector:
             size = sizes[0]
             parts = [output, *islice(outputs, per_frame - 1)]
             found = [self.net.vocabulary.parse(part, sizes.popleft()) for part in parts]
-            yield tiles.join(found, size, self.tiles) if self.tiles > 1 else found[0]
+            joined = tiles.join(found, size, self.tiles) if self.tiles > 1 else found[0]
+            yield self.postprocess(joined, self) if self.postprocess else joined
 
     def generate(self, images: Iterator[np.ndarray], count: int | None) -> Iterator[Output]:
         """Hand about `count` images to the network's own `generate`, some batches at a time."""
@@ -155,6 +154,10 @@ class Detector:
         return self.dtype or florence.dtype
 
 
+def default_nms(found: sv.Detections, detector: Detector) -> sv.Detections:
+    return nms(found, detector.nms_iou, by_confidence=detector.tiles > 1)
+
+
 def in_batches(images: Iterator[np.ndarray], size: int, device: torch.device) -> Iterator[Tensor]:
     on_gpu = device.type == "cuda"
     for first in images:
@@ -165,6 +168,6 @@ def in_batches(images: Iterator[np.ndarray], size: int, device: torch.device) ->
 def refuse_a_fork(florence: Any) -> None:
     if recorded_settings(florence)["fork"]:
         raise OSError(
-            f"{florence.name_or_path}: it was trained with an edited model.py, so unmodified "
-            "Florence-2 would give other boxes. With that code, use Detector(CrossVL.load(PATH))"
+            f"{florence.name_or_path}: an edited model.py trained it, and detects otherwise than "
+            "unmodified Florence-2. With that code, use evaluate.load_detector(PATH)"
         )

@@ -12,10 +12,8 @@ from transformers.modeling_outputs import BaseModelOutput
 from .fast_path import Disagreement, FastPath, check_result
 from .grammar import Grammar, greedy_settings
 from .token_loop import TokenLoop
-from .vocabulary import BEGIN, FIRST_WORD
 
-OPTIONS = {"bad_words_ids": None, "return_dict_in_generate": True}
-CHECKED_COLUMNS = [BEGIN, FIRST_WORD, 100, 200, 300, 400, 500]  # an output's beginning
+OPTIONS = {"return_dict_in_generate": True}
 
 
 def check_arguments(florence: Any, logits_processor: list[Any], options: dict[str, Any]) -> None:
@@ -46,7 +44,7 @@ class FastGenerate:
 
     def __call__(
         self,
-        _plain: Callable[..., Any],
+        plain: Callable[..., Any],
         *,
         encoder_outputs: Any,
         logits_processor: list[Any],
@@ -64,7 +62,7 @@ class FastGenerate:
             self.loop = self.token_loop(florence, grammar.vocabulary, shape, self.dtype)
         self.loop.pool_bins = grammar.pool_bins
         if "generate" not in self.path.checked:
-            self.check_logits(self.loop, memory[:1])
+            self.check_logits(plain, self.loop, memory[:1])
             self.path.checked.add("generate")
 
         sequences = []
@@ -76,16 +74,27 @@ class FastGenerate:
         padded: Any = pad_sequence(sequences, batch_first=True, padding_value=padding)
         return transformers.generation.GenerateEncoderDecoderOutput(padded.to(memory.device))
 
-    def check_logits(self, loop: TokenLoop, memory: Tensor) -> None:
-        """Both ways read the same few tokens, for one image."""
-        florence = self.path.florence
-        tokens = [loop.start_token, *loop.vocabulary.ids[CHECKED_COLUMNS].tolist()]
-        tokens = tokens[: loop.max_length]
+    def check_logits(self, plain: Callable[..., Any], loop: TokenLoop, memory: Tensor) -> None:
+        """Both are made to write the same box for one image, under the grammar."""
+        vocabulary = loop.vocabulary
+        tokens = vocabulary.example()[: loop.max_length]
 
-        def plain() -> Tensor:
-            inputs = torch.tensor([tokens], device=memory.device)
-            encoded: Any = BaseModelOutput(memory.to(florence.dtype))
-            out = florence(encoder_outputs=encoded, decoder_input_ids=inputs)
-            return out.logits[0, :, loop.ids]
+        def plain_logits() -> Tensor:
+            steps = []
 
-        check_result("the logits", loop.logits_after(memory, tokens), plain)
+            def write_the_next(_input_ids: Tensor, scores: Tensor) -> Tensor:
+                steps.append(scores[0, loop.ids])
+                forced = torch.full_like(scores, -torch.inf)
+                forced[:, tokens[len(steps) - 1]] = 0
+                return forced
+
+            encoded: Any = memory.to(self.path.florence.dtype)
+            plain(
+                encoder_outputs=BaseModelOutput(encoded),
+                logits_processor=[Grammar(vocabulary), write_the_next],
+                max_new_tokens=len(tokens),
+            )
+            return torch.stack(steps).nan_to_num(neginf=0).to(encoded.dtype)
+
+        ours = loop.logits_of(memory, tokens).nan_to_num(neginf=0)
+        check_result("the logits", ours, plain_logits)

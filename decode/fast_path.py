@@ -7,8 +7,7 @@ So each call also checks that Florence-2's layers are as transformers built them
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -20,6 +19,8 @@ LIBRARIES = ("torch.", "transformers.", "peft.")
 
 # An object, one of its methods, and a function that takes that method and then its arguments.
 StandIn = tuple[Any, str, Callable[..., Any]]
+
+noted: set[str] = set()
 
 
 class Disagreement(Exception):
@@ -53,10 +54,11 @@ def standing_in(stand_ins: Iterable[StandIn]) -> Iterator[None]:
                 attributes[name] = own
 
 
-@cache
-def note(message: str) -> None:
-    """Once in a process."""
-    logging.getLogger("crossvl").warning(f"note: {message}")
+def note(fact: str, cause: str) -> None:
+    """Each fact is said once in a process."""
+    if fact not in noted:
+        noted.add(fact)
+        logging.getLogger("crossvl").warning(f"note: {fact} ({cause})")
 
 
 def one_line(error: Exception) -> str:
@@ -68,18 +70,31 @@ def hook_count(module: nn.Module) -> int:
     return forward + len(module._backward_pre_hooks) + len(module._backward_hooks)
 
 
-def has_foreign_code(module: nn.Module) -> bool:
-    """Whether it has a hook, or a `forward` that is not a library's own."""
-    forward: Any = module.forward
-    while isinstance(forward, Replaced):
-        forward = forward.__wrapped__
-    is_its_own = getattr(forward, "__self__", None) is module
-    source = getattr(forward, "__globals__", {}).get("__name__", "")
-    return hook_count(module) > 0 or not is_its_own or not source.startswith(LIBRARIES)
+def is_stock_method(module: nn.Module, name: str) -> bool:
+    """Whether it is still the one that a library gave the module's class."""
+    method = getattr(module, name)
+    while isinstance(method, Replaced):
+        method = method.__wrapped__
+    source = getattr(method, "__globals__", {}).get("__name__", "")
+    return getattr(method, "__self__", None) is module and source.startswith(LIBRARIES)
 
 
-def stock_layers(florence: Any) -> dict[str, tuple[type, dict[str, Any]]]:
-    """Each layer's class and its numeric settings, in an unmodified model of this configuration."""
+class Layer(NamedTuple):
+    kind: type
+    settings: dict[str, Any]  # its numbers, such as a dropout rate
+    parameters: list[str]
+
+    def describes(self, module: nn.Module) -> bool:
+        has_settings = self.settings.items() <= vars(module).items()
+        return type(module) is self.kind and has_settings and own_names(module) == self.parameters
+
+
+def own_names(module: nn.Module) -> list[str]:
+    return [name for name, parameter in module._parameters.items() if parameter is not None]
+
+
+def stock_layers(florence: Any) -> dict[str, Layer]:
+    """Those of an unmodified model of this configuration."""
     with torch.device("meta"):
         stock = transformers.Florence2ForConditionalGeneration(florence.config)
     layers = {}
@@ -88,7 +103,7 @@ def stock_layers(florence: Any) -> dict[str, tuple[type, dict[str, Any]]]:
         for key, value in vars(module).items():
             if isinstance(value, int | float) and not key.startswith(("_", "training")):
                 settings[key] = value
-        layers[name] = type(module), settings
+        layers[name] = Layer(type(module), settings, own_names(module))
     return layers
 
 
@@ -122,30 +137,31 @@ class FastPath:
 
     def stand_in(self, part: str, method: str, fast: Callable[..., Any]) -> StandIn:
         """`fast` takes the place of a method of Florence-2's submodule `part`."""
+        owner = self.florence.get_submodule(part)
 
         def call(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             if self.on:
                 try:
                     self.check_layers(part)
+                    if not is_stock_method(owner, method):
+                        raise Disagreement(f"Florence-2's {method} is replaced")
                     return fast(plain, *args, **kwargs)
                 except (Disagreement, TypeError) as cause:  # or an argument that `fast` lacks
                     self.turn_off(cause)
             return plain(*args, **kwargs)
 
-        return self.florence.get_submodule(part), method, call
+        return owner, method, call
 
     def check_layers(self, part: str) -> None:
         """LoRA's adapters are no edit, since the fast code applies them too."""
         for name, module in self.florence.get_submodule(part).named_modules(prefix=part):
-            is_stock = ".lora_" in name or type(module).__module__.startswith("peft.")
-            if not is_stock:
-                kind, settings = self.stock.get(name.removesuffix(".base_layer"), (None, {}))
-                is_stock = type(module) is kind and settings.items() <= vars(module).items()
-            is_container = type(module).forward is nn.Module.forward
-            if not is_stock or (not is_container and has_foreign_code(module)):
+            is_lora = ".lora_" in name or type(module).__module__.startswith("peft.")
+            stock = self.stock.get(name.removesuffix(".base_layer"))
+            is_stock = is_lora or (stock is not None and stock.describes(module))
+            if not is_stock or hook_count(module) or not is_stock_method(module, "forward"):
                 layer = f"florence.{name}".rstrip(".")
                 raise Disagreement(f"{layer} is hooked, replaced or edited")
 
     def turn_off(self, cause: Exception) -> None:
         self.on = False
-        note(f"the fast path is off, and plain transformers runs instead: {one_line(cause)}")
+        note("the fast path is off, and plain transformers runs instead", one_line(cause))

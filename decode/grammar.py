@@ -1,7 +1,9 @@
 """Constrained decoding, as a logits processor for transformers' `generate`.
 
 Only known names and whole boxes with ordered corners come out. On the way, it keeps what scores.py
-needs of each token's distribution. Shapes: R rows, V tokens that an output may hold, Q quantiles.
+needs of each token's distribution. The token loop shares `allowed_columns` and `choose`, so a
+change of the rule belongs there.
+Shapes: R rows, V tokens that an output may hold, Q quantiles.
 """
 
 from collections import defaultdict
@@ -16,20 +18,18 @@ from torch import Tensor
 from .scores import QUANTILES
 from .vocabulary import BINS, DONE, END, START, X2, Y2, Output, Vocabulary
 
-NOT_FINITE = "the model's output is not finite: its weights have diverged, or fp16 overflowed"
+NOT_FINITE = "the model's output is not finite, as after divergence or an overflow in fp16"
 
 
 def greedy_settings(florence: Any, max_length: int) -> Any:
     """Greedy, and free to repeat itself: the published ban on repeated trigrams forbids boxes that
-    share coordinates. Without that ban the model can repeat <s> for ever, so <s> comes once."""
+    share coordinates."""
     text = florence.config.text_config
     return transformers.GenerationConfig(
         decoder_start_token_id=text.decoder_start_token_id,
         bos_token_id=text.bos_token_id,
         eos_token_id=text.eos_token_id,
         pad_token_id=text.pad_token_id,
-        forced_bos_token_id=text.bos_token_id,
-        bad_words_ids=[[text.bos_token_id]],
         max_new_tokens=max_length,
         num_beams=1,
         no_repeat_ngram_size=0,

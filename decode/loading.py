@@ -56,7 +56,7 @@ def recorded_settings(florence: Any) -> dict[str, Any]:
         "tiles": 1,
         "nms": NMS_IOU,
         "pool_bins": False,
-        "fork": None,  # the hash of the code that trained it, if that detects in its own way
+        "fork": False,  # whether the code that trained it detects otherwise than this folder does
     }
     return defaults | getattr(florence.config, "crossvl", {})
 

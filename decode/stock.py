@@ -1,7 +1,7 @@
 """Unmodified Florence-2 as a detector, so that this folder runs a checkpoint without model.py.
 
-Its `generate` is that of model.py's `CrossVL`. Every checkpoint is compared with it when it is
-saved, and is marked as a fork's if the two differ.
+Its `generate` does just what that of model.py's `CrossVL` does, operation for operation. The two
+are compared whenever a checkpoint is saved, and it is marked as a fork's if they differ.
 """
 
 import copy
@@ -23,6 +23,7 @@ class StockFlorence:
         settings = recorded_settings(florence)
         self.processor = processor
         self.vocabulary = Vocabulary(processor.tokenizer, classes or settings["classes"])
+        self.prompt = torch.tensor(self.vocabulary.prompt)
         self.max_length: int = settings["max_length"]
         self.pool_bins: bool = settings["pool_bins"]
         self.florence = copy.copy(florence)  # the same layers; the caller's settings stay theirs
@@ -32,8 +33,8 @@ class StockFlorence:
         """uint8 [B, H, W, 3] -> the encoder's output [B, S, d]."""
         florence = self.florence
         visual = florence.get_image_features(normalize(pixels).to(florence.dtype)).pooler_output
-        prompt = torch.tensor([self.vocabulary.prompt] * len(pixels), device=florence.device)
-        embeds = torch.cat([visual, florence.get_input_embeddings()(prompt)], dim=1)
+        prompt = florence.get_input_embeddings()(self.prompt.to(florence.device))
+        embeds = torch.cat([visual, prompt.expand(len(pixels), -1, -1)], dim=1)
         return florence.model.language_model.encoder(inputs_embeds=embeds).last_hidden_state
 
     @torch.no_grad()
@@ -43,7 +44,6 @@ class StockFlorence:
             encoder_outputs=BaseModelOutput(torch.cat(list(map(self.encode, batches)))),
             logits_processor=[grammar],
             max_new_tokens=self.max_length,
-            bad_words_ids=None,
             return_dict_in_generate=True,
         )
         return grammar.outputs(generated)

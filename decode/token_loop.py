@@ -114,16 +114,22 @@ class TokenLoop(nn.Module):
                 finished.update(self.collect())
         return [finished[image] for image in range(len(memory))]
 
-    def logits_after(self, memory: Tensor, tokens: list[int]) -> Tensor:
-        """[tokens, V], if the image of `memory` [1, S, d] is made to read them. No row is busy."""
+    def logits_of(self, memory: Tensor, tokens: list[int]) -> Tensor:
+        """[tokens, V], if the image of `memory` [1, S, d] is made to write them, with -inf where
+        the grammar forbids. No row may be busy."""
         logits = []
+        state, columns = START, [0, 0]
         with self.own_precision(), sdpa_kernel(ATTENTION_KERNELS):
             for layer in self.layers:
                 layer.start(self.ids.new_zeros(1), memory)
-            for position, token in enumerate(tokens):
-                self.token[0] = token
+            for position, previous in enumerate([self.start_token, *tokens[:-1]]):
+                self.token[0] = previous
                 self.written[0] = position
-                logits.append(self.step(1, position + 1))
+                where = self.ids.new_tensor([[state], [columns[-2]]])
+                allowed = allowed_columns(self.table, *where)
+                logits.append(self.step(1, position + 1).masked_fill(~allowed, -torch.inf))
+                columns.append(self.vocabulary.column_of[tokens[position]])
+                state = int(self.table[state, columns[-1]])
         return torch.cat(logits)
 
     def own_precision(self) -> torch.autocast:

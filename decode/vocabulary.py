@@ -105,6 +105,12 @@ class Vocabulary:
             table[[START, BEGUN_ONCE, BEGUN_TWICE], BEGIN] = BEGUN_ONCE, BEGUN_TWICE, OPEN
         return torch.from_numpy(table)
 
+    def example(self) -> list[int]:
+        """An output with one box, with which to compare two ways of running a model."""
+        name = self.names[0] if self.names else [int(self.ids[FIRST_WORD])]
+        box = [self.first_bin + edge for edge in (100, 200, 400, 700)]
+        return [self.bos, *name, *box, self.eos]
+
     def whole_boxes(self, tokens: Sequence[int]) -> tuple[list[tuple[int, ...]], list[int]]:
         """Each whole box's name as tokens, and the positions of the coordinates, four a box."""
         spellings = []

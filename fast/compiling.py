@@ -34,6 +34,6 @@ def works(what: str, check: Callable[[], None]) -> bool:
         check()
     except Exception as error:  # a compiler, or the lack of one, can fail in any way
         failures.append(f"{type(error).__name__}: {one_line(error)}")
-        note(f"{what}, and all that follows, goes on without torch.compile ({failures[-1]})")
+        note(f"{what}, and all that follows, goes on without torch.compile", failures[-1])
         return False
     return True

@@ -22,10 +22,9 @@ detections = detector(["street.jpg"])[0]
 USE_A_FORK = """A fork trained it, and unmodified Florence-2 gives other boxes. In its clone:
 
 ```python
-from decode import Detector
-from model import CrossVL
+from evaluate import load_detector
 
-detector = Detector(CrossVL.load("THIS_FOLDER"))
+detector = load_detector("THIS_FOLDER")
 detections = detector(["street.jpg"])[0]
 ```"""
 

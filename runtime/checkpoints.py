@@ -41,6 +41,11 @@ def tensors_of(module: Any) -> dict[str, Tensor]:
     return module.state_dict(keep_vars=True)
 
 
+def names_of(net: Any) -> set[str]:
+    """Of its weights, once any LoRA is merged."""
+    return {name.replace(".base_layer.", ".") for name in tensors_of(net) if ".lora_" not in name}
+
+
 def save_other_weights(net: Any, folder: Path) -> None:
     in_florence = set(map(id, tensors_of(net.florence).values()))
     files: dict[str, dict[str, Tensor]] = {}
@@ -59,18 +64,31 @@ def writing(folder: Path, net: Any) -> Iterator[Path]:
     marked as a fork's unless it detects just as unmodified Florence-2 does with its weights."""
     with atomic_write(folder) as scratch, quiet_transformers(), torch.random.fork_rng(devices=[]):
         yield scratch
-        mark_fork(scratch, CODE_HASH)
-        loaded = probe.run(type(net).load(scratch, net.florence.device))
-        if not probe.begin_alike(loaded, probe.run(net)):
+        begin_once(scratch)
+        mark(scratch, fork=True)
+        trained = probe.run(net)  # first, so that no work of a first call counts in the others
+        again = type(net).load(scratch, net.florence.device)
+        has_its_layers = names_of(again) == names_of(net)
+        loaded = probe.run(again)
+        del again
+        if not has_its_layers or not probe.agree(loaded, trained):
             advice = "make every layer, buffer and hook in CrossVL.__init__"
             raise Problem(f"{folder}: it would load as another network than was trained; {advice}")
         if probe.is_stock(loaded, scratch, net.florence.device):
-            mark_fork(scratch, None)
+            mark(scratch, fork=False)
 
 
-def mark_fork(folder: Path, code_hash: str | None) -> None:
+def begin_once(folder: Path) -> None:
+    """For plain `generate`, which has no grammar to keep the model from repeating <s> for ever."""
+    settings = read_json(folder / "generation_config.json")
+    bos = settings["bos_token_id"]
+    rules = {"forced_bos_token_id": bos, "bad_words_ids": [[bos]]}
+    write_json(folder / "generation_config.json", rules | settings, indent=2)
+
+
+def mark(folder: Path, fork: bool) -> None:
     config = read_json(folder / "config.json")
-    config.setdefault("crossvl", {})["fork"] = code_hash
+    config.setdefault("crossvl", {}).update(fork=fork, code_hash=CODE_HASH)
     write_json(folder / "config.json", config, indent=2)
 
 
@@ -82,6 +100,7 @@ class Saved:
         self.name = name
         self.folder = Path(find_checkpoint(str(name)))
         self.fork = recorded_settings(florence)["fork"]
+        self.code_hash = recorded_settings(florence).get("code_hash", CODE_HASH)
         self.is_ours = hasattr(florence.config, "crossvl") and self.folder.is_dir()
         self.settings = settings_of_checkpoint(recorded_settings(florence), self.folder)
         # transformers could not vouch for a fork's, whose layers may have other names.
@@ -122,6 +141,8 @@ class Saved:
             unused = [name for name in unused if not name.startswith("cpa.")]
         if unused and (lacking or self.fork):
             say(f"note: {self.name} has weights that fit no layer here: {first_few(unused, 3)}")
+        if self.fork and self.code_hash != CODE_HASH:
+            say(f"note: a fork trained {self.name}; this run has its weights, and not its code")
 
     def restore(self, net: Any) -> None:
         """To detect with. It may lack only layers that detection does not use, such as a new
@@ -137,12 +158,15 @@ class Saved:
                 names = first_few(sorted(lacking), 3)
                 raise self.of_other_code(f"it has no weights for {names}") from None
 
-        if self.fork not in (None, CODE_HASH):
-            if unused:
-                raise self.of_other_code(f"no layer here takes its {unused[0]}")
-            if probe.is_stock(probe.run(net), self.folder, net.florence.device):
-                raise self.of_other_code("it detects in its own way, and this model.py does not")
-            say(f"note: a fork trained {self.name}, and the code has changed since")
+        if self.code_hash == CODE_HASH:
+            return
+        if self.fork and unused:
+            raise self.of_other_code(f"no layer here takes its {unused[0]}")
+        if self.fork and probe.is_stock(probe.run(net), self.folder, net.florence.device):
+            anyway = 'or set "fork" to false in its config.json'
+            cause = "a fork that detects in its own way trained it, and this model.py is unmodified"
+            raise Problem(f"{self.name}: {cause}; use the code that trained it, {anyway}")
+        say(f"note: the code has changed since {self.name} was trained, and today's code runs it")
 
     def of_other_code(self, cause: str) -> Problem:
         advice = "use the code that trained it"

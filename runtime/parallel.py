@@ -48,9 +48,8 @@ def process_groups(device: torch.device) -> Iterator[None]:
     dist.destroy_process_group()  # not after an error, when NCCL could wait for ever
 
 
-@contextmanager
-def use_device(name: str) -> Iterator[torch.device]:
-    """Join the other processes, if there are any, and yield this one's device."""
+def find_device(name: str) -> torch.device:
+    """This process's."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -58,6 +57,13 @@ def use_device(name: str) -> Iterator[torch.device]:
         torch.empty(1, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
         raise Problem(f"--device {name}: {str(error).splitlines()[0][:200]}") from error
+    return device
+
+
+@contextmanager
+def use_device(name: str) -> Iterator[torch.device]:
+    """Join the other processes, if there are any, and yield this one's device."""
+    device = find_device(name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.allow_tf32 = False  # so that fp32 means fp32 in convolutions too

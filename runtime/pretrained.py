@@ -1,14 +1,15 @@
 """A pretrained Florence-2, made ready to fine-tune: its image size, and LoRA."""
 
 import math
+import re
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from decode.cached_layer import weight_of
 from runtime.cli import Problem
 
-ATTENTION_PROJECTIONS = r".*\.(q_proj|k_proj|v_proj|out_proj|(window|channel)_attn\.(qkv|proj))"
+ATTENTION_PROJECTIONS = r"\.(q_proj|k_proj|v_proj|out_proj|(window|channel)_attn\.(qkv|proj))\b"
 PROMPT_POSITIONS = 16  # of the encoder's; the image's tokens may take the rest
 
 
@@ -34,12 +35,23 @@ def fit_processor(florence: Any, processor: Any, image_size: int, max_length: in
 
 
 def add_lora(florence: Any, rank: int, alpha: int) -> None:
-    """Adapt each attention projection, in place."""
+    """Adapt each attention projection of a frozen model, in place."""
     import peft  # takes seconds to import, and few runs need it
 
+    targets = {}
+    for name, module in florence.named_modules():
+        is_pretrained = isinstance(module, nn.Linear) and not module.weight.requires_grad
+        if is_pretrained and re.search(ATTENTION_PROJECTIONS, name):  # a fork may have wrapped it
+            targets[name] = module
     trained = [parameter for parameter in florence.parameters() if parameter.requires_grad]
-    lora = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=ATTENTION_PROJECTIONS)
+    pattern = "|".join(map(re.escape, targets))
+    lora = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=pattern)
     peft.inject_adapter_in_model(lora, florence)
+
+    for name, module in targets.items():  # a fork's hooks see the adapted layer, as once merged
+        inner, outer = vars(module), vars(florence.get_submodule(name))
+        for key in [key for key in inner if "hook" in key and "state_dict" not in key]:
+            inner[key], outer[key] = outer.get(key), inner[key]
     for parameter in trained:  # a fork's own layers, which peft has frozen with the rest
         parameter.requires_grad_(True)
 

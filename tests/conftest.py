@@ -70,7 +70,7 @@ def trained(tmp_path_factory):
 def notes(caplog):
     """`notes()` takes what the fast path has said. A test that leaves any fails, so that none can
     pass by falling back to the plain path."""
-    from decode.fast_path import note
+    from decode.fast_path import noted
 
     def take():
         said = [record.getMessage() for record in caplog.get_records("call") if record.name == "crossvl"]
@@ -79,7 +79,7 @@ def notes(caplog):
         return new
 
     taken = []
-    note.cache_clear()
+    noted.clear()
     yield take
     assert not take()
 

@@ -1,5 +1,6 @@
 """Small models, small data sets, and ways to call the scripts."""
 
+import copy
 import importlib
 import io
 import json
@@ -295,7 +296,8 @@ def make_net(cpa=True, dropout=0.0, lora=False, checkpointing=False, fast=True):
 
 def fast_detector(florence, processor, compile=False, **options):
     """As the commands have it."""
-    detector = FastDetector(net_of(florence, processor), **options)
+    detector = FastDetector(net_of(copy.copy(florence), processor), **options)
+    detector.postprocess = None
     detector.compile = compile
     return detector
 

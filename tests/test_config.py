@@ -72,6 +72,8 @@ def test_a_flag_wins_over_the_demos_default_even_with_the_papers_value(flags, na
         (["--single-path", "--entropy-weight", 1], "--entropy-weight would do nothing"),
         (["--method", "cpa", "--t1", 0.1], "needs --method curriculum or both"),
         (["--method", "baseline", "--random-partners"], "--random-partners would do nothing"),
+        (["--pair-probability", 1, 1, "--t1", 0.1], "--t1 would do nothing"),
+        (["--pair-probability", 0, 0, "--random-partners"], "--random-partners would do nothing"),
         (["--lora-alpha", 8], "needs --lora"),
         (["--no-fast", "--compile"], "--compile would do nothing"),
         (["--lr", "nan"], "--lr"),

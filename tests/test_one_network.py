@@ -3,20 +3,23 @@
 import copy
 import json
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
+import supervision as sv
 import torch
-from helpers import call, fast_detector, generate, make_net, random_examples, refusal, steps_of, train, weights_of
+from helpers import ROOT, call, fast_detector, generate, make_net, random_examples, refusal, steps_of, train, weights_of
 from torch import nn
 from transformers import AutoProcessor, Florence2ForConditionalGeneration
 from transformers.models.bart.modeling_bart import BartDecoderLayer
 
 import cpa
 import model
-from decode import Detector
+from decode import Detector, Grammar, Vocabulary
 from decode.cached_layer import CachedLayer
+from evaluate import load_detector
 from fast import layers
 from model import Batch, CrossVL
 from runtime import checkpoints
@@ -97,7 +100,7 @@ def test_an_edit_that_starts_as_an_identity_is_trained_saved_and_run_everywhere(
         assert predictions(run, tmp_path / "scores", *flags) == pytest.approx(selected, abs=0.01)
     call("detect", run, scenes / "test/aerial", "--out", tmp_path / "found")
     records = json.loads((tmp_path / "found/detections.json").read_bytes())
-    in_python = Detector(CrossVL.load(run))(sorted(scenes.glob("test/aerial/*.png")))
+    in_python = load_detector(run)(sorted(scenes.glob("test/aerial/*.png")))
     assert [box["box"][0] for each in records for box in each["detections"]] == pytest.approx(selected[:, 2], abs=0.02)
     assert np.concatenate([found.xyxy[:, 0] for found in in_python]) == pytest.approx(selected[:, 2], abs=0.02)
     with monkeypatch.context() as without:
@@ -105,7 +108,7 @@ def test_an_edit_that_starts_as_an_identity_is_trained_saved_and_run_everywhere(
         assert predictions(run, tmp_path / "scores") != pytest.approx(selected, abs=0.01)
 
     # Nothing runs it as the unmodified network.
-    assert "CrossVL.load" in (run / "epoch-02/README.md").read_text("utf-8")
+    assert "load_detector" in (run / "epoch-02/README.md").read_text("utf-8")
     with pytest.raises(OSError, match="edited model.py"):
         Detector.from_pretrained(run)
     with pytest.raises(OSError, match="edited model.py"):
@@ -117,15 +120,74 @@ def test_an_edit_that_starts_as_an_identity_is_trained_saved_and_run_everywhere(
     assert "use the code that trained it" in refusal(call, "evaluate", run)
 
 
-def test_a_fork_with_no_weights_of_its_own_is_known_too(scenes, tmp_path, edit, notes, monkeypatch):
-    edit(lambda net: net.florence.generation_config.update(num_beams=2))
-    train(scenes, tmp_path, *FLAGS)
-    assert "num_beams" in notes()[0]
+def test_an_edit_to_the_postprocessing_reaches_each_command_and_python(finished_run, scenes, tmp_path, monkeypatch):
+    box = sv.Detections(
+        np.array([[1.0, 2, 4, 6]]), None, np.ones(1), np.zeros(1, int), data={"class_name": np.array(["bus"])}
+    )
+    box.metadata["cut_off"] = False
+    monkeypatch.setattr("evaluate.postprocess", lambda *_: copy.deepcopy(box))
+    image = scenes / "test/aerial/test_00000.png"
+    call("detect", finished_run, image, "--out", tmp_path / "found")
+    assert json.loads((tmp_path / "found/detections.json").read_bytes())[0]["detections"][0]["box"] == [1, 2, 4, 6]
+    assert predictions(finished_run, tmp_path / "scores")[:, 2:6].tolist() == [[1, 2, 3, 4]] * 3
+    assert load_detector(finished_run)(image)[0].xyxy.tolist() == [[1, 2, 4, 6]]
+
+
+def test_a_forks_logits_processor_gets_the_models_own_logits(finished_run, notes):
+    detector, seen = load_detector(finished_run), []
+    plain = detector.net.florence.generate
+
+    def generate(logits_processor, **options):
+        return plain(
+            logits_processor=[lambda _, scores: (seen.append(scores), scores)[1], *logits_processor], **options
+        )
+
+    detector.net.florence.generate = generate
+    detector.fast.on = False
+    detector(ROOT / "docs/scene.png")
+    assert seen and torch.cat(seen).isfinite().all()
+
+
+def test_a_checkpoint_that_other_code_runs_says_so(finished_run, monkeypatch, capsys):
+    CrossVL.load(finished_run)
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(checkpoints, "CODE_HASH", "edited")
+    CrossVL.load(finished_run)
+    assert "the code has changed since" in capsys.readouterr().err
+
+
+class Transposed(Vocabulary):
+    def parse(self, output, size):
+        found = super().parse(output, size)
+        return replace(found, xyxy=found.xyxy[:, [1, 0, 3, 2]])
+
+
+def stretch_the_contrast(net):
+    """Which changes nothing in an image that spans 0 to 255."""
+    real = net.encode
+    net.encode = lambda pixels: real((pixels - pixels.min()) * (255 / (pixels.max() - pixels.min())))
+
+
+WITHOUT_WEIGHTS = {
+    "beams": lambda net: net.florence.generation_config.update(num_beams=2),
+    "generate": lambda net: setattr(net.florence, "generate", partial(net.florence.generate, num_beams=2)),
+    "parse": lambda net: setattr(net, "vocabulary", Transposed(net.processor.tokenizer, net.vocabulary.classes)),
+    "contrast": stretch_the_contrast,
+}
+
+
+@pytest.mark.parametrize("kind", WITHOUT_WEIGHTS)
+def test_a_fork_with_no_weights_of_its_own_is_known_too(scenes, tmp_path, edit, notes, monkeypatch, capsys, kind):
+    edit(WITHOUT_WEIGHTS[kind])
+    train(scenes, tmp_path / "run", *FLAGS)
+    assert len(notes()) == (kind in ("beams", "generate"))
     with pytest.raises(OSError, match="edited model.py"):
-        Detector.from_pretrained(tmp_path)
+        Detector.from_pretrained(tmp_path / "run")
     monkeypatch.undo()
     monkeypatch.setattr(checkpoints, "CODE_HASH", "the original")
-    assert "detects in its own way" in refusal(call, "evaluate", tmp_path)
+    assert "detects in its own way" in refusal(call, "evaluate", tmp_path / "run")
+    call("train", "--data", scenes, "--model", tmp_path / "run", "--epochs", 0, "--out", tmp_path / "on")
+    assert "has its weights, and not its code" in capsys.readouterr().err
 
 
 def test_a_fork_that_changes_training_alone_saves_a_stock_checkpoint(scenes, tmp_path, edit, notes):
@@ -139,14 +201,23 @@ def test_a_fork_that_changes_training_alone_saves_a_stock_checkpoint(scenes, tmp
     assert len(Detector.from_pretrained(tmp_path)(scenes / "test/aerial/test_00000.png")) == 1
 
 
-def test_a_hook_that_loading_would_not_restore_is_refused(scenes, tmp_path, monkeypatch, notes):
+def shift_the_bins(net):
+    def hook(_, inputs, out):
+        return out + (inputs[0] >= net.vocabulary.first_bin)[..., None] * torch.arange(64)
+
+    net.florence.model.language_model.decoder.embed_tokens.register_forward_hook(hook)
+
+
+@pytest.mark.parametrize("change", [shift_the_bins, lambda net: setattr(net, "adapter", Adapter(1))])
+def test_what_loading_would_not_restore_is_refused(scenes, tmp_path, monkeypatch, notes, change):
     def make_model(*args):
         net = model.make_model(*args)
-        decoder_layer(net).fc1.register_forward_hook(lambda _, __, out: -out)
+        change(net)
         return net
 
     monkeypatch.setattr("train.make_model", make_model)
-    assert "in CrossVL.__init__" in refusal(train, scenes, tmp_path, *FLAGS) and notes()
+    assert "in CrossVL.__init__" in refusal(train, scenes, tmp_path, *FLAGS)
+    assert len(notes()) == (change is shift_the_bins)
     assert not list(tmp_path.glob("epoch-*"))
 
 
@@ -168,6 +239,29 @@ def test_a_fork_trains_on_from_either_checkpoint_and_lora_leaves_its_layers_trai
     fc2 = "model.language_model.decoder.layers.0.fc2"
     assert torch.equal(first[f"{fc2}.0.weight"], before[f"{fc2}.weight"]) and first[f"{fc2}.1.shift"].all() and notes()
     torch.testing.assert_close(weights_of(tmp_path / "second", 1), first)
+
+
+def test_lora_adapts_a_projection_that_is_wrapped_or_hooked(scenes, tmp_path, edit, notes):
+    def change(net):
+        attention = decoder_layer(net).encoder_attn
+        attention.q_proj = nn.Sequential(attention.q_proj, nn.Identity())
+        attention.v_proj.register_forward_hook(lambda _, __, out: -out)
+
+    edit(change)
+    train(scenes, tmp_path, *FLAGS, "--lora", 4, "--keep", 2, "--lr", 0.02)  # saving compares it with the merged one
+    name = "model.language_model.decoder.layers.0.encoder_attn.q_proj.0.weight"
+    assert not torch.equal(weights_of(tmp_path, 1)[name], weights_of(tmp_path, 2)[name]) and notes()
+
+
+def test_an_edit_to_the_grammars_logits_turns_the_token_loop_off(trained, monkeypatch, notes):
+    real = Grammar.__call__
+    monkeypatch.setattr(
+        Grammar,
+        "__call__",
+        lambda self, ids, scores: real(self, ids, scores.index_fill(1, torch.tensor(2), -torch.inf)),
+    )
+    outputs = generate(fast_detector(*trained[:2]), trained[2])
+    assert {len(output.tokens) for output in outputs} == {40} and "the logits" in notes()[0]
 
 
 def test_the_routing_analysis_runs_the_cpa_that_was_trained(scenes, tmp_path, monkeypatch, capsys):
@@ -207,6 +301,7 @@ IDENTITIES = {
     "its forward": lambda net, _: setattr(decoder_layer(net), "forward", partial(decoder_layer(net).forward)),
     "its class": patch_the_class,
     "a setting": lambda net, _: setattr(decoder_layer(net).self_attn, "dropout", 0.5),
+    "a bias": lambda net, _: setattr(decoder_layer(net), "bias", nn.Parameter(torch.zeros(1))),
     "a wrapper": lambda net, _: setattr(decoder_layer(net), "fc1", nn.Sequential(decoder_layer(net).fc1)),
 }
 

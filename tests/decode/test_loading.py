@@ -110,7 +110,7 @@ def test_a_head_that_was_trained_apart_stays_apart(tmp_path):
     florence, processor = prepare(tmp_path)
     net = net_of(florence, processor)
     net.save(tmp_path / "saved")
-    add_lora(florence, 2, 2)
+    add_lora(florence.requires_grad_(False), 2, 2)
     net.eval().save(tmp_path / "merged")
     for folder in ("saved", "merged"):
         loaded, _ = load_florence(str(tmp_path / folder))
