@@ -27,7 +27,7 @@ def without_remarks(source: bytes) -> str:
 
 
 def imported_files(file: Path, root: Path) -> list[Path]:
-    """A package counts whole."""
+    """A package counts whole. A folder beside a module of its name, such as data/, is none."""
     names = []
     for node in ast.walk(ast.parse(file.read_bytes())):
         if isinstance(node, ast.Import):
@@ -36,7 +36,7 @@ def imported_files(file: Path, root: Path) -> list[Path]:
             names.append(node.module)
     files: list[Path] = []
     for name in {name.partition(".")[0] for name in names}.difference(NOT_METHOD):
-        files += [*root.glob(f"{name}.py"), *root.glob(f"{name}/**/*.py")]
+        files += list(root.glob(f"{name}.py")) or root.glob(f"{name}/**/*.py")
     return files
 
 

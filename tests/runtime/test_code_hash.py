@@ -28,6 +28,7 @@ class Pathway:
         ("mine/inner/layers.py", "x * 2", "x * 3", False),
         ("readers/augment.py", "x * 2", "x * 3", False),
         ("fast/layers.py", "x * 2", "x * 3", True),
+        ("data/convert.py", "x * 2", "x * 3", True),
         ("scratch.py", "x * 2", "x * 3", True),
         ("select_checkpoint.py", "x * 2", "x * 3", False),
         ("decode/._detector.py", "x * 2", "\0", True),
@@ -37,6 +38,7 @@ class Pathway:
 )
 def test_only_an_edit_to_the_methods_code_changes_the_hash(tmp_path, file, old, new, same):
     (tmp_path / "train.py").write_text("import data, model, select_checkpoint\nfrom fast import layers")
+    (tmp_path / "data.py").touch()
     (tmp_path / "model.py").write_text("import adapter, train\nfrom cpa import CPA\nimport mine.inner")
     (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / file).write_bytes(SOURCE.encode())
