@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import cpu
+from . import cpu, cuda
 
 
 def weight_of(linear: Any) -> Tensor:
@@ -35,10 +35,7 @@ class Projection(nn.Module):
         return cls(weight, torch.cat([layer.bias for layer in layers]), dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.to(self.weight.dtype)
-        if x.ndim == 2 and cpu.on_plain_cpu(x):
-            return cpu.linear_for_few_rows(x, self.weight, self.bias)
-        return F.linear(x, self.weight, self.bias)
+        return cpu.linear(x.to(self.weight.dtype), self.weight, self.bias)
 
 
 class CachedLayer(nn.Module):
@@ -65,6 +62,7 @@ class CachedLayer(nn.Module):
 
         self.keys, self.values = cache(length), cache(length)
         self.cross_keys, self.cross_values = cache(sources), cache(sources)
+        self.has_flash_attention = cuda.has_flash_attention(self.keys)
 
     def start(self, rows: Tensor, memory: Tensor) -> None:
         """Give some rows new images, as the encoder's output [rows, S, d]."""
@@ -79,8 +77,12 @@ class CachedLayer(nn.Module):
         query, key, value = self.qkv(x).view(count, 3, self.heads, -1).unbind(1)
         self.keys[rows, :, position] = key
         self.values[rows, :, position] = value
-        keys, values = self.keys[:count, :, :length], self.values[:count, :, :length]
-        attended = F.scaled_dot_product_attention(query[:, :, None], keys, values, seen)
+        keys, values = self.keys[:count], self.values[:count]
+        if self.has_flash_attention:
+            attended = cuda.attend_to_written(query, keys, values, position)
+        else:
+            keys, values = keys[:, :, :length], values[:, :, :length]
+            attended = F.scaled_dot_product_attention(query[:, :, None], keys, values, seen)
         x = layer.self_attn_layer_norm(x + self.out(attended.flatten(1)))
 
         query = self.cross_q(x).view(count, self.heads, 1, -1)

@@ -1,18 +1,48 @@
-"""The one short cut that decoding takes on a CPU. docs/speed.md has what it is worth."""
+"""Two short cuts for detecting on a CPU. docs/speed.md has what each is worth."""
 
-import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .fast_path import StandIn, is_stock_method
+
+PIXELS_AT_ONCE = 2**18
+SMALLEST_SIDE = 128  # of a weight matrix; below it, calling oneDNN costs more than it saves
+IS_X86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
-def on_plain_cpu(x: Tensor) -> bool:
-    return x.is_cpu and not torch.compiler.is_compiling()
+def images_at_once(side: int) -> int:
+    """So few that their activations reuse freed memory. Large ones get new pages each time."""
+    return max(1, PIXELS_AT_ONCE // side**2)
 
 
-def linear_for_few_rows(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """A product with so few rows would run on one thread. Here each takes a slice of the weight."""
-    slices = math.gcd(len(weight), torch.get_num_threads())
-    columns = x.T.expand(slices, -1, -1)
-    out = torch.baddbmm(bias.view(slices, -1, 1), weight.unflatten(0, (slices, -1)), columns)
-    return out.flatten(0, 1).T.contiguous()
+def suits_onednn(weight: Tensor) -> bool:
+    has_onednn = IS_X86 and torch.backends.mkldnn.is_available() and weight.is_cpu
+    return has_onednn and weight.dtype == torch.float32 and min(weight.shape) >= SMALLEST_SIDE
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """torch gives fp32 products to MKL, which is half as fast as oneDNN on an AMD CPU with AVX-512,
+    and runs a product with few rows on one thread. This is the operator that torch.compile uses."""
+    is_plain_inference = not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+    if is_plain_inference and suits_onednn(weight):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)
+
+
+def linear_layers(florence: Any) -> list[StandIn]:
+    """`linear` for each unmodified linear layer that gains by it."""
+
+    def forward(layer: nn.Linear, _plain: Callable[..., Tensor], x: Tensor) -> Tensor:
+        return linear(x, layer.weight, layer.bias)
+
+    stand_ins: list[StandIn] = []
+    for layer in florence.modules():
+        is_stock = type(layer) is nn.Linear and is_stock_method(layer, "forward")
+        if is_stock and suits_onednn(layer.weight):
+            stand_ins.append((layer, "forward", partial(forward, layer)))
+    return stand_ins

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from threading import Lock
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import supervision as sv
@@ -13,7 +13,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from . import tiles
+from . import cpu, tiles
 from .fast_generate import FastGenerate
 from .fast_path import FastPath, StandIn, standing_in
 from .loading import load_florence, recorded_settings
@@ -25,6 +25,7 @@ from .vocabulary import Output
 
 ENCODER_BATCH = 16  # images; more would add memory, and no speed
 
+Picture = Image.Image | np.ndarray | str | Path  # an array is BGR, as in OpenCV and supervision
 Size = tuple[float, float]  # width and height
 Postprocess = Callable[[sv.Detections, "Detector"], sv.Detections]
 
@@ -35,7 +36,9 @@ class Detector:
     `Detector(net)` runs model.py's `CrossVL`, and gives the final boxes.
     `Detector(florence, processor)` runs a transformers model, and gives its boxes before NMS. It
     detects `classes`: by default those that the checkpoint lists, or with none any name.
-    The precision is `dtype`, or else that of the caller's autocast.
+    The precision is `dtype`, or else that of the caller's autocast. Boxes that score less than
+    `threshold` are left out; "best" is the one with the highest F1 on the run's validation split.
+    `beams` and `pool_bins` choose the decoding, which by default is the checkpoint's.
     """
 
     token_loop: Callable[..., TokenLoop] = TokenLoop
@@ -47,12 +50,19 @@ class Detector:
         classes: Sequence[str] | None = None,
         dtype: torch.dtype | None = None,
         fast: bool = True,
+        threshold: float | Literal["best"] = 0.0,
+        beams: int | None = None,
+        pool_bins: bool | None = None,
     ) -> None:
         if processor is not None:
             refuse_a_fork(net)
             net = StockFlorence(net, processor, classes)
         settings = recorded_settings(net.florence)
+        set_decoding(net, beams, pool_bins)
         self.net = net
+        self.classes: list[str] | None = net.vocabulary.classes  # by class_id; None if untuned
+        self.threshold = threshold_of(net.florence, threshold)
+        self.beams = beams or 1
         self.dtype = dtype
         self.image_size: int = net.processor.image_processor.size["height"]
         self.tiles: int = settings["tiles"]
@@ -63,29 +73,27 @@ class Detector:
         self.lock = Lock()  # stand-ins are set on the network, so threads must take turns
 
     @classmethod
-    def from_pretrained(cls, name: str | Path, device: str | None = None) -> "Detector":
+    def from_pretrained(
+        cls, name: str | Path, device: str | None = None, **options: Any
+    ) -> "Detector":
         """A run's folder, a checkpoint or a hub name. It gives detect.py's final boxes, on the GPU
-        if there is one."""
+        if there is one. `options` are the constructor's, such as `threshold`."""
         florence, processor = load_florence(str(name))
         florence.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        dtype = torch.float16 if florence.device.type == "cuda" else None
-        detector = cls(florence, processor, dtype=dtype)
+        if florence.device.type == "cuda":
+            options.setdefault("dtype", torch.float16)
+        detector = cls(florence, processor, **options)
         detector.postprocess = default_nms
         return detector
 
-    def __call__(self, images: Sequence[Image.Image | str | Path]) -> list[sv.Detections]:
-        """Pillow images or their paths -> each one's boxes, in its upright pixels."""
-        if isinstance(images, Image.Image | str | Path):
-            images = [images]
+    def __call__(self, images: Sequence[Picture]) -> list[sv.Detections]:
+        """Pillow images, OpenCV frames or paths -> each one's boxes, in its upright pixels."""
+        if isinstance(images, Image.Image | str | Path) or is_one_frame(images):
+            images = [images]  # type: ignore[list-item]
 
         def parts() -> Iterator[tuple[np.ndarray, Size]]:
             for image in images:
-                if isinstance(image, Image.Image):
-                    upright = ImageOps.exif_transpose(image)
-                else:
-                    with Image.open(image) as opened:
-                        upright = ImageOps.exif_transpose(opened)
-                yield from tiles.resized(upright, self.tiles, self.image_size)
+                yield from tiles.resized(upright(image), self.tiles, self.image_size)
 
         return list(self.stream(parts(), len(images)))
 
@@ -108,7 +116,10 @@ class Detector:
             parts = [output, *islice(outputs, per_frame - 1)]
             found = [self.net.vocabulary.parse(part, sizes.popleft()) for part in parts]
             joined = tiles.join(found, size, self.tiles) if self.tiles > 1 else found[0]
-            yield self.postprocess(joined, self) if self.postprocess else joined
+            final = self.postprocess(joined, self) if self.postprocess else joined
+            if self.threshold:
+                final = final.select(np.asarray(final.confidence) >= self.threshold)
+            yield final
 
     def generate(self, images: Iterator[np.ndarray], count: int | None) -> Iterator[Output]:
         """Hand about `count` images to the network's own `generate`, some batches at a time."""
@@ -118,7 +129,7 @@ class Detector:
         for first in images:
             batch_size, batches = self.size_of_a_call(rows)
             its_images = chain([first], islice(images, batch_size * batches - 1))
-            with self.lock, autocast, standing_in(stand_ins):
+            with self.lock, autocast, standing_in(stand_ins if self.fast.on else []):
                 outputs = self.net.generate(in_batches(its_images, batch_size, florence.device))
             yield from outputs
 
@@ -127,8 +138,11 @@ class Detector:
         rows = self.most_rows()
         if count:
             rows = min(rows, count)
-        generate = FastGenerate(self.fast, rows, self.compute_dtype(), self.token_loop)
-        return rows, [self.fast.stand_in("", "generate", generate)]
+        stand_ins = cpu.linear_layers(self.net.florence)
+        if self.beams == 1:  # the token loop is greedy
+            generate = FastGenerate(self.fast, rows, self.compute_dtype(), self.token_loop)
+            stand_ins.append(self.fast.stand_in("", "generate", generate))
+        return rows, stand_ins
 
     def most_rows(self) -> int:
         sources = self.net.processor.num_image_tokens + len(self.net.vocabulary.prompt)
@@ -141,17 +155,67 @@ class Detector:
         several images for each row, once it is known to be in use."""
         if not self.fast.on:
             return self.batch_size or ENCODER_BATCH, 1
-        batch_size = min(rows, ENCODER_BATCH)
-        if "generate" not in self.fast.checked:
-            return batch_size, 1
-        images_a_row = 8 if self.net.florence.device.type == "cuda" else 2
-        return batch_size, images_a_row * rows // batch_size
+        images = min(rows, ENCODER_BATCH)
+        batch_size = self.encoder_batch(rows)
+        if "generate" in self.fast.checked:
+            images = rows * (8 if self.net.florence.device.type == "cuda" else 2)
+        return batch_size, images // batch_size
+
+    def encoder_batch(self, rows: int) -> int:
+        if self.net.florence.device.type == "cpu":
+            rows = min(rows, cpu.images_at_once(self.image_size))
+        return min(rows, ENCODER_BATCH)
 
     def compute_dtype(self) -> torch.dtype:
         florence = self.net.florence
         if self.dtype is None and torch.is_autocast_enabled(florence.device.type):
             return torch.get_autocast_dtype(florence.device.type)
         return self.dtype or florence.dtype
+
+
+def is_one_frame(images: Any) -> bool:
+    return isinstance(images, np.ndarray) and images.ndim <= 3
+
+
+def upright(image: Picture) -> Image.Image:
+    if isinstance(image, np.ndarray):
+        if image.dtype != np.uint8 or image.ndim < 2 or image.shape[2:] not in ((), (3,)):
+            found = f"{image.dtype} {list(image.shape)}"
+            raise ValueError(
+                f"an array must be uint8, as BGR [H, W, 3] or grey [H, W]; got {found}"
+            )
+        return Image.fromarray(image[..., ::-1] if image.ndim == 3 else image)
+    if isinstance(image, Image.Image):
+        return ImageOps.exif_transpose(image)
+    if image is None:
+        raise ValueError("an image is None, which cv2.imread returns for a file it cannot read")
+    with Image.open(image) as opened:
+        return ImageOps.exif_transpose(opened)
+
+
+def set_decoding(net: Any, beams: int | None, pool_bins: bool | None) -> None:
+    """None leaves a setting as it is. Pooling leaves one token to choose, so beams turn it off."""
+    if beams is not None:
+        if beams < 1 or (beams > 1 and pool_bins):
+            raise ValueError("beams must be at least 1, and more than 1 only without pool_bins")
+        net.florence.generation_config.num_beams = beams
+        net.pool_bins = net.pool_bins and beams == 1
+    if pool_bins is not None:
+        net.pool_bins = pool_bins
+
+
+def threshold_of(florence: Any, threshold: float | str) -> float:
+    if threshold != "best":
+        if isinstance(threshold, str) or not 0 <= threshold <= 1:
+            raise ValueError(f'threshold is {threshold!r}, and must be from 0 to 1, or "best"')
+        return threshold
+    best = recorded_settings(florence)["best_threshold"]
+    if best is None:
+        raise OSError(
+            f"{florence.name_or_path}: it records no best threshold; give a number, such as the "
+            "one that evaluate.py prints for the validation split"
+        )
+    return best
 
 
 def default_nms(found: sv.Detections, detector: Detector) -> sv.Detections:

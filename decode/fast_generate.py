@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutput
 
-from .fast_path import Disagreement, FastPath, check_result
+from .fast_path import Disagreement, FastPath, check_result, note, noted, one_line
 from .grammar import Grammar, greedy_settings
 from .token_loop import TokenLoop
 
 OPTIONS = {"return_dict_in_generate": True}
+WITHOUT_SHORT_CUTS = "decoding goes on without CUDA graphs and flash attention"
 
 
 def check_arguments(florence: Any, logits_processor: list[Any], options: dict[str, Any]) -> None:
@@ -40,7 +41,6 @@ class FastGenerate:
         self.dtype = dtype
         self.token_loop = token_loop
         self.loop: TokenLoop | None = None
-        self.advance: Callable[[TokenLoop], None] = TokenLoop.advance  # fast/ may compile it
 
     def __call__(
         self,
@@ -60,19 +60,31 @@ class FastGenerate:
             grammar.vocabulary,
         ):
             self.loop = self.token_loop(florence, grammar.vocabulary, shape, self.dtype)
-        self.loop.pool_bins = grammar.pool_bins
+        if WITHOUT_SHORT_CUTS in noted:
+            self.loop.drop_gpu_short_cuts()
         if "generate" not in self.path.checked:
-            self.check_logits(plain, self.loop, memory[:1])
+            self.check(plain, self.loop, memory[:1])
             self.path.checked.add("generate")
+        self.loop.pool_bins = grammar.pool_bins
 
         sequences = []
-        for row, output in enumerate(self.loop.outputs(memory, self.advance)):
+        for row, output in enumerate(self.loop.outputs(memory)):
             grammar.chances[row] = output.chances
             grammar.quantiles[row] = output.quantiles
             sequences.append(torch.tensor([self.loop.start_token, *output.tokens]))
         padding = florence.generation_config.pad_token_id
         padded: Any = pad_sequence(sequences, batch_first=True, padding_value=padding)
         return transformers.generation.GenerateEncoderDecoderOutput(padded.to(memory.device))
+
+    def check(self, plain: Callable[..., Any], loop: TokenLoop, memory: Tensor) -> None:
+        try:
+            self.check_logits(plain, loop, memory)
+        except (Disagreement, RuntimeError) as cause:
+            if loop.recorder is None or isinstance(cause, torch.OutOfMemoryError):
+                raise
+            loop.drop_gpu_short_cuts()
+            self.check_logits(plain, loop, memory)  # if this fails too, they were not the cause
+            note(WITHOUT_SHORT_CUTS, one_line(cause))
 
     def check_logits(self, plain: Callable[..., Any], loop: TokenLoop, memory: Tensor) -> None:
         """Both are made to write the same box for one image, under the grammar."""

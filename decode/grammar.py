@@ -15,6 +15,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from . import stopping
 from .scores import QUANTILES
 from .vocabulary import BINS, DONE, END, START, X2, Y2, Output, Vocabulary
 
@@ -86,6 +87,8 @@ class Grammar:
         ids = vocabulary.ids.to(device)
         logits = scores[:, ids]
         allowed = allowed_columns(vocabulary.table.to(device), state, two_back)
+        if self.pool_bins and input_ids.shape[1] > 1:
+            allowed &= ~self.forbidden_columns(state, rows)
         column, chances, quantiles = choose(logits, allowed, self.pool_bins)
         if logits.isnan().any():
             raise FloatingPointError(NOT_FINITE)
@@ -99,6 +102,15 @@ class Grammar:
         constrained = torch.full_like(scores, -torch.inf)
         constrained[:, ids] = logits.masked_fill(~allowed, -torch.inf)
         return constrained
+
+    def forbidden_columns(self, state: Tensor, rows: list[tuple[int, ...]]) -> Tensor:
+        column_of = self.vocabulary.column_of
+        columns = state.new_tensor(
+            [[column_of.get(token, END) for token in row[1:]] for row in rows]
+        )
+        chances = torch.tensor(np.array(list(self.chances.values())), device=state.device)
+        written = torch.full_like(state, columns.shape[1])
+        return stopping.forbidden_columns(state, columns, chances, written, len(column_of))
 
     def state_after(self, tokens: tuple[int, ...]) -> int:
         if not self.states:

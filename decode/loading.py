@@ -56,6 +56,7 @@ def recorded_settings(florence: Any) -> dict[str, Any]:
         "tiles": 1,
         "nms": NMS_IOU,
         "pool_bins": False,
+        "best_threshold": None,  # on validation; a run records it once it has scored this epoch
         "fork": False,  # whether the code that trained it detects otherwise than this folder does
     }
     return defaults | getattr(florence.config, "crossvl", {})
@@ -88,6 +89,9 @@ def load_florence(name: str) -> tuple[Any, Any]:
             cause = f"it could not be fetched from huggingface.co ({type(error).__name__})"
             raise OSError(f"{name}: not a folder, and {cause}") from error
 
+    if (folder / "adapter_config.json").is_file():  # transformers would load its base model
+        advice = "save model.merge_and_unload() and the processor into a new folder"
+        raise OSError(f"{name}: it is a peft adapter, and not a whole model; {advice}")
     if not (folder / "config.json").is_file():
         raise OSError(f"{name}: not a Florence-2 checkpoint; it has no config.json")
     try:

@@ -1,11 +1,12 @@
 """Greedy decoding that keeps to the grammar. Each row of the batch is at a position of its own, so
 a row that finishes takes the next waiting image, and one crowded frame holds up no other.
 
-A step reads and writes only buffers that never move. So fast/ can compile it with fixed shapes, and
-replay it as a CUDA graph. Shapes: R rows, S encoder tokens, d features, V columns of the grammar.
+A step reads and writes only buffers that never move, so a GPU replays it as a CUDA graph.
+Shapes: R rows, S encoder tokens, d features, V columns of the grammar.
 """
 
-from collections.abc import Callable
+import math
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -15,13 +16,17 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .cached_layer import CachedLayer, Projection
+from .cuda import Recorder
+from .fast_path import Disagreement
 from .grammar import NOT_FINITE, allowed_columns, choose
 from .scores import QUANTILES
+from .stopping import forbidden_columns
 from .vocabulary import DONE, START, Output, Vocabulary
 
 # Not cuDNN's, which makes a new plan for every sequence length.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 STEPS_BETWEEN_LOOKS = 16  # for finished rows, since on a GPU each look waits
+ROW_MULTIPLE, LENGTH_MULTIPLE = 16, 256  # of a CUDA graph's shape, so that few are recorded
 BYTES_ON_A_CPU = 2 * 10**9  # for the rows' keys and values
 MOST_ROWS = 128  # by then a step is bound by reading its cache, and more rows gain little
 
@@ -69,6 +74,8 @@ class TokenLoop(nn.Module):
         self.image_in: dict[int, int] = {}  # each busy row's image, by number
         self.longest = 0  # the most tokens in a busy row, at the last look
         self.pool_bins = False
+        self.recorder = Recorder(florence.device) if self.ids.is_cuda else None
+        self.graphs: dict[tuple[int, int, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
     def step(self, count: int, length: int) -> Tensor:
         """One more token in each of the first `count` rows, none of which has passed `length`.
@@ -86,6 +93,9 @@ class TokenLoop(nn.Module):
         logits = self.head(x).float()
 
         allowed = self.allowed(rows, state, written)
+        if self.pool_bins:
+            so_far = self.columns[:count, :length], self.chances[:count, :length]
+            allowed &= ~forbidden_columns(state, *so_far, written.clamp(max=length), len(self.ids))
         column, chance, quantiles = choose(logits, allowed, self.pool_bins)
         self.chances[rows, written] = chance
         self.quantiles[rows, written] = quantiles
@@ -100,7 +110,7 @@ class TokenLoop(nn.Module):
         two_back = self.columns[rows, (written - 2).clamp(min=0)]
         return allowed_columns(self.table, state, two_back)
 
-    def outputs(self, memory: Tensor, advance: Callable[["TokenLoop"], None]) -> list[Output]:
+    def outputs(self, memory: Tensor) -> list[Output]:
         """The encoder's output for any number of images -> their outputs."""
         waiting = enumerate(memory)
         finished: dict[int, Output] = {}
@@ -110,27 +120,42 @@ class TokenLoop(nn.Module):
                 arrivals = dict(islice(waiting, len(free)))
                 if arrivals:
                     self.start(free[: len(arrivals)], arrivals)
-                advance(self)
+                self.advance()
                 finished.update(self.collect())
         return [finished[image] for image in range(len(memory))]
 
     def logits_of(self, memory: Tensor, tokens: list[int]) -> Tensor:
         """[tokens, V], if the image of `memory` [1, S, d] is made to write them, with -inf where
-        the grammar forbids. No row may be busy."""
-        logits = []
-        state, columns = START, [0, 0]
+        the grammar forbids. What each step keeps for the scores must follow from its logits.
+        No row may be busy."""
+        steps = []
+        row, state = self.ids.new_zeros(1), START
         with self.own_precision(), sdpa_kernel(ATTENTION_KERNELS):
-            for layer in self.layers:
-                layer.start(self.ids.new_zeros(1), memory)
-            for position, previous in enumerate([self.start_token, *tokens[:-1]]):
-                self.token[0] = previous
-                self.written[0] = position
-                where = self.ids.new_tensor([[state], [columns[-2]]])
-                allowed = allowed_columns(self.table, *where)
-                logits.append(self.step(1, position + 1).masked_fill(~allowed, -torch.inf))
-                columns.append(self.vocabulary.column_of[tokens[position]])
-                state = int(self.table[state, columns[-1]])
-        return torch.cat(logits)
+            self.start([0], {0: memory[0]})
+            for position, token in enumerate(tokens):
+                where = self.state[row], self.written[row]
+                allowed = self.allowed(row, *where)
+                in_the_grammar = TokenLoop.allowed(self, row, *where)
+                logits = self.take_step(1, position + 1)[:1]
+                steps.append(logits.masked_fill(~in_the_grammar, -torch.inf))
+                self.check_what_was_kept(position, *choose(logits, allowed, self.pool_bins))
+
+                column = self.vocabulary.column_of[token]
+                state = int(self.table[state, column])
+                self.state[0], self.token[0], self.columns[0, position] = state, token, column
+        self.state[0] = DONE
+        self.image_in.clear()
+        return torch.cat(steps)
+
+    def check_what_was_kept(
+        self, position: int, column: Tensor, chance: Tensor, quantiles: Tensor
+    ) -> None:
+        """By the first row. A sum in another order may move a quantile or two."""
+        agrees = (self.written[0] == position + 1) & (self.columns[0, position] == column)
+        agrees &= torch.isclose(self.chances[0, position], chance, atol=1e-4)
+        agrees &= (self.quantiles[0, position] == quantiles).float().mean() > 0.9
+        if not agrees and chance.isfinite():
+            raise Disagreement("the token loop would keep other tokens or scores than it computes")
 
     def own_precision(self) -> torch.autocast:
         """The weights are cast already, and autocast would only add work."""
@@ -138,7 +163,7 @@ class TokenLoop(nn.Module):
 
     def start(self, free: list[int], memories: dict[int, Tensor]) -> None:
         self.image_in.update(zip(free, memories, strict=True))
-        rows = torch.tensor(free).to(self.ids.device, non_blocking=True)
+        rows = self.ids.new_tensor(free)
         memory = torch.stack(list(memories.values()))
         for layer in self.layers:
             layer.start(rows, memory)
@@ -150,7 +175,27 @@ class TokenLoop(nn.Module):
         """Take a few steps, on the busy rows and their written tokens alone."""
         self.close_gaps()
         for ahead in range(1 if self.ids.is_cpu else STEPS_BETWEEN_LOOKS):
-            self.step(len(self.image_in), min(self.longest + ahead + 1, self.max_length))
+            self.take_step(len(self.image_in), min(self.longest + ahead + 1, self.max_length))
+
+    def take_step(self, count: int, length: int) -> Tensor:
+        """`step`, from a CUDA graph if it can: launching its kernels takes longer than they run."""
+        if self.recorder is None:
+            return self.step(count, length)
+        count = min(ROW_MULTIPLE * math.ceil(count / ROW_MULTIPLE), self.rows)
+        length = min(LENGTH_MULTIPLE * math.ceil(length / LENGTH_MULTIPLE), self.max_length)
+        key = count, length, self.pool_bins
+        if key in self.graphs:
+            graph, logits = self.graphs[key]
+            graph.replay()
+        else:
+            logits = self.step(count, length)
+            self.graphs[key] = self.recorder.record(partial(self.step, count, length))
+        return logits
+
+    def drop_gpu_short_cuts(self) -> None:
+        self.recorder = None
+        for layer in self.layers:
+            layer.has_flash_attention = False
 
     def collect(self) -> list[tuple[int, Output]]:
         """Free the rows that have finished. This waits for the GPU."""

@@ -129,7 +129,8 @@ class Vocabulary:
         return spellings, positions
 
     def parse(self, output: Output, size: tuple[float, float]) -> sv.Detections:
-        """An output's boxes, in generation order and in pixels of an image of `size`.
+        """An output's boxes, in generation order and in pixels of an image of `size`. A box
+        with no width or no height is left out.
         `metadata["cut_off"]` says that the output ran out of positions before it ended."""
         tokens = output.tokens
         spellings, positions = self.whole_boxes(tokens)
@@ -143,12 +144,15 @@ class Vocabulary:
 
         where = np.array(positions, dtype=int).reshape(-1, 4)
         quantiles = output.quantiles[where]
-        bins = scores.refine(np.array(tokens)[where] - self.first_bin, quantiles)
+        written = np.array(tokens)[where] - self.first_bin
+        bins = scores.refine(written, quantiles)
         is_an_object = output.chances[where[:, 0]].clip(max=1)  # and not a name or the end
-        return sv.Detections(
+        found = sv.Detections(
             xyxy=from_bins(bins, size),
             confidence=is_an_object * scores.expected_iou(bins, quantiles),
             class_id=np.array([label_of[name] for name in names], dtype=int),
             data={"class_name": np.array(names, dtype=str)},
             metadata={"cut_off": tokens[-1] != self.eos, "own_names": self.classes is None},
         )
+        has_area = (written[:, 2:] > written[:, :2]) & (bins[:, 2:] > bins[:, :2])
+        return found.select(has_area.all(1))

@@ -12,15 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from decode.cached_layer import weight_of
-from decode.cpu import on_plain_cpu
+from decode.cpu import images_at_once
 
-PIXELS_AT_ONCE = 2**18
+
+def on_plain_cpu(x: Tensor) -> bool:
+    return x.is_cpu and not torch.compiler.is_compiling()
 
 
 def few_images_at_a_time(tower: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
-    """Their activations then reuse freed memory, where large ones get new pages from the system."""
-    count = max(1, PIXELS_AT_ONCE // images[0, 0].numel())
-    return torch.cat([tower(few) for few in images.split(count)])
+    return torch.cat([tower(few) for few in images.split(images_at_once(images.shape[-1]))])
 
 
 def can_fold(x: Tensor) -> bool:

@@ -16,7 +16,6 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPooling
 
-from decode.cpu import on_plain_cpu
 from decode.fast_path import Disagreement
 from fast import cpu
 from fast.compiling import compiled
@@ -40,6 +39,9 @@ class Runner:
         if self.checkpointing and torch.is_grad_enabled():
             return checkpoint(block, *inputs, use_reentrant=False)
         return block(*inputs)
+
+
+Part = Callable[[Any, Runner, Tensor], Any]  # `vision_tower` or `encoder`
 
 
 def call(method: Any, *inputs: Any) -> Any:
@@ -125,7 +127,7 @@ def davit(tower: Any, images: Tensor, run: Runner) -> Tensor:
 def vision_tower(florence: Any, run: Runner, images: Tensor) -> Any:
     tower = florence.get_submodule(TOWER)
     features: Any
-    if on_plain_cpu(images) and not run.compile:
+    if cpu.on_plain_cpu(images) and not run.compile:
         features = cpu.few_images_at_a_time(lambda few: davit(tower, few, run), images)
     else:
         features = davit(tower, images, run)
@@ -136,7 +138,7 @@ def vision_tower(florence: Any, run: Runner, images: Tensor) -> Any:
 
 
 def dropout(x: Tensor, chance: float, training: bool) -> Tensor:
-    if training and chance and on_plain_cpu(x):
+    if training and chance and cpu.on_plain_cpu(x):
         return cpu.dropout(x, chance)
     return F.dropout(x, chance, training)
 
@@ -154,7 +156,7 @@ def attention(module: Any, x: Tensor, source: Tensor, grid: Grid | None) -> Tens
     k = heads(module.k_proj(source))
     v = heads(module.v_proj(source))
     chance = module.dropout if module.training else 0.0
-    if chance and on_plain_cpu(q):
+    if chance and cpu.on_plain_cpu(q):
         lengths = grid.lengths if grid else None
         out = cpu.attend_with_dropout(q, k, v, chance, module.is_causal, lengths)
     else:

@@ -1,3 +1,4 @@
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -141,6 +142,47 @@ def test_each_beam_keeps_to_the_grammar_and_has_its_own_distributions(notes):
         assert abs(output.quantiles[:19] - alone.quantiles[0]).max() <= 1
 
 
+def test_beams_are_those_of_transformers_and_keep_the_rest_of_the_fast_path():
+    florence, processor = small_florence(seed=1)
+    florence.config.crossvl = {"classes": CLASSES, "max_length": 20, "pool_bins": True}
+    pixels = random_examples(processor, [0] * 3, size=32)[0]
+    ours, plain = (fast_detector(florence, processor, beams=3, fast=fast) for fast in (True, False))
+    greedy = fast_detector(florence, processor, pool_bins=False)
+    assert (
+        tokens_of(generate(ours, pixels)) == tokens_of(generate(plain, pixels)) != tokens_of(generate(greedy, pixels))
+    )
+    assert "the encoder" in ours.fast.checked and not ours.net.pool_bins and not greedy.net.pool_bins
+    with pytest.raises(ValueError, match="without pool_bins"):
+        Detector(florence, processor, beams=3, pool_bins=True)
+
+
+def test_an_array_is_an_opencv_frame(trained):
+    detector, rgb = Detector(*trained[:2]), trained[2].numpy()
+    expected = [found.xyxy for found in detector(list(map(Image.fromarray, rgb)))]
+    for frames in (rgb[..., ::-1], list(rgb[..., ::-1])):
+        np.testing.assert_equal([found.xyxy for found in detector(frames)], expected)
+    assert detector(rgb[1, :, :, ::-1])[0].xyxy == pytest.approx(expected[1], abs=1e-3)
+    assert detector(rgb[1, :, :, 0]) == detector(Image.fromarray(rgb[1, :, :, 0])) and detector.classes == CLASSES
+    for wrong in (rgb[0] / 255, rgb[0].transpose(2, 0, 1), None):
+        with pytest.raises(ValueError, match="uint8|imread"):
+            detector([wrong])
+
+
+def test_a_threshold_is_a_number_or_the_best_one_that_the_checkpoint_records(trained):
+    florence, processor, pixels = copy.deepcopy(trained)
+    image = Image.fromarray(pixels[4].numpy())
+    scores = Detector(florence, processor)(image)[0].confidence
+    middle = np.sort(scores)[len(scores) // 2]
+    with pytest.raises(OSError, match="records no best threshold"):
+        Detector(florence, processor, threshold="best")
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        Detector(florence, processor, threshold=50)
+    florence.config.crossvl["best_threshold"] = middle
+    for threshold in (middle, "best"):
+        (found,) = Detector(florence, processor, threshold=threshold)(image)
+        assert 0 < len(found) < len(scores) and found.confidence.tolist() == scores[scores >= middle].tolist()
+
+
 def test_threads_may_share_a_detector(trained):
     detector, images = Detector(*trained[:2]), list(map(Image.fromarray, trained[2].numpy()))
     expected = [detector(image)[0].xyxy for image in images]
@@ -151,12 +193,12 @@ def test_threads_may_share_a_detector(trained):
 @pytest.mark.parametrize("precision", [None, torch.float16])
 def test_an_untrained_model_gives_well_formed_boxes_and_says_when_it_is_cut_off(precision):
     florence, processor = small_florence(seed=1)
-    detector = fast_detector(florence, processor)
+    detector = fast_detector(florence, processor, pool_bins=True)
     detector.net.max_length, detector.net.vocabulary.table[:, BINS + 1] = 23, -1  # it may never end
     with torch.autocast("cpu", torch.float16, enabled=bool(precision)):
         (found,) = detect(detector, random_examples(processor, [0], size=32)[0], [(100, 50)])
     assert found.metadata["cut_off"] and len(found) and set(found["class_name"]) <= set(CLASSES)
-    assert (found.xyxy[:, 2:] >= found.xyxy[:, :2]).all() and (found.xyxy < [100, 50] * 2).all()
+    assert (found.xyxy[:, 2:] > found.xyxy[:, :2]).all() and (found.xyxy < [100, 50] * 2).all()
     assert ((found.confidence >= 0) & (found.confidence <= 1)).all()
 
 
@@ -180,24 +222,6 @@ def test_the_large_models_positions_take_fewer_rows():
     text = detector.net.florence.config.text_config
     text.decoder_layers, text.d_model, detector.net.max_length = 12, 1024, 4096
     assert detector.most_rows() == 4  # 0.46 GB each
-
-
-@pytest.mark.parametrize("pool_bins, end_logit, cut_off", [(False, 1, False), (True, 1, True), (True, 8, False)])
-def test_pooled_bins_beat_an_end_that_beats_each_alone(pool_bins, end_logit, cut_off):
-    florence, processor = small_florence()
-    florence.config.crossvl = {"classes": ["car"], "max_length": 20, "pool_bins": pool_bins}
-
-    class Unsure(TokenLoop):  # after a box, every bin has a logit of 0
-        def step(self, count, length):
-            self.head.weight.zero_()
-            self.head.bias[BINS + 1] = end_logit if self.written[0] > 1 else -1
-            return super().step(count, length)
-
-    detector = Detector(florence, processor)
-    detector.token_loop = Unsure
-    detector.fast.checked.add("generate")  # its logits are made up
-    (found,) = detect(detector, random_examples(processor, [0])[0], [(9, 9)])
-    assert (found.metadata["cut_off"], len(found)) == (cut_off, 4 if cut_off else 1)
 
 
 @pytest.mark.parametrize("pool_bins, expected", [(False, 0), (True, 600)])

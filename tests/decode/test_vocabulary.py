@@ -58,9 +58,17 @@ def test_only_an_untuned_model_may_begin_up_to_three_times(classes, most):
     for begun in range(1, most + 1):
         state = table[state, BEGIN]
         assert table[state, END] == DONE and table[state, ids.tolist().index(vocabulary.spell("car")[0])] >= 0
-        tokens = [vocabulary.bos] * begun + vocabulary.spell("car") + [vocabulary.first_bin] * 4 + [vocabulary.eos]
+        tokens = [vocabulary.bos] * begun + vocabulary.spell("car") + vocabulary.example()[-5:]
         assert vocabulary.parse(sure_of(vocabulary, tokens), (9, 9))["class_name"].tolist() == ["car"]
     assert table[state, BEGIN] == -1
+
+
+@pytest.mark.parametrize("flat", [(5, 5, 5, 9), (5, 5, 9, 5), (0, 0, 0, 0), (999, 0, 999, 999)])
+def test_a_box_with_no_area_is_no_box(flat):
+    vocabulary = Vocabulary(demo.make_tokenizer(["car"]), ["car"])
+    bins = [vocabulary.first_bin + edge for edge in (*flat, 5, 5, 6, 6)]
+    found = vocabulary.parse(sure_of(vocabulary, [vocabulary.bos, *vocabulary.names[0], *bins]), (1000, 1000))
+    assert found.xyxy.tolist() == [[5.5, 5.5, 6.5, 6.5]] and found.metadata["cut_off"]
 
 
 def test_free_names_map_to_classes():

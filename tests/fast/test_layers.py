@@ -15,7 +15,7 @@ from model import Batch
 )
 @pytest.mark.parametrize("size, fast", [(64, True), (192, True), (64, False)])
 def test_loss_and_gradients_equal_plain_transformers(options, size, fast, monkeypatch):
-    monkeypatch.setattr(cpu, "PIXELS_AT_ONCE", 4 * 64**2)  # so large images go one by one, as a real model's do
+    monkeypatch.setattr("decode.cpu.PIXELS_AT_ONCE", 4 * 64**2)  # so that large images go one by one
     net, processor = make_net(cpa=False, fast=fast, **options)
     pixels, targets = random_examples(processor, [3, 0, 0, 140], size=size)
     expected = plain_loss(net, pixels, targets)
