@@ -26,7 +26,7 @@ from model import make_model, weighted_loss
 from readers.fingerprint import data_record
 from reporting import terminal
 from runtime.cli import MAIN_PROCESS, one_line_errors
-from runtime.monitor import supervising
+from runtime.monitor import say_if_on_a_cpu, start_wandb, supervising
 from runtime.parallel import RANK, WORLD_SIZE, autocast, use_device
 from runtime.run_folder import Run
 from select_checkpoint import keep_checkpoint, select
@@ -102,17 +102,20 @@ def train(config: Config, run: Run, dataset: Dataset, device: torch.device) -> N
     curriculum = loader.curriculum
     run.plan(curriculum.total_steps, warmup_steps(config, curriculum.total_steps))
     terminal.say_plan(run, curriculum.passes, loader.notes(), device)
+    done = run.start_or_resume(state)  # steps
+    remaining = curriculum.total_steps - done
     if config.epochs == 0:  # the untuned model is scored as epoch 0
-        run.start_or_resume(state)
         keep_checkpoint(net.eval(), run, epoch=0)
+    if remaining == 0:
         return
 
+    wandb = start_wandb(run, resuming=done > 0)
+    say_if_on_a_cpu(net, remaining * config.global_batch)
     with loader.filling_cache():  # other processes do that meanwhile
-        speed_up_training(net, loader.first_batch(), loader.target_lengths())
-    done = run.start_or_resume(state)  # steps
+        speed_up_training(net, loader.first_batch, loader.target_lengths(), remaining)
     ddp = DistributedDataParallel(net, gradient_as_bucket_view=True) if WORLD_SIZE > 1 else net
 
-    with supervising(run, state, done, device) as (monitor, saver):
+    with supervising(run, state, done, device, wandb) as (monitor, saver):
         for step in loader.steps(start=done):
             epoch = curriculum.epoch(step.number)
             lr = learning_rate(config, step.number, curriculum.total_steps)

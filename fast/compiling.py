@@ -9,31 +9,38 @@ import torch
 from decode.fast_path import note, one_line
 
 BACKEND = "inductor"
+WORTH_COMPILING = 20_000  # images; docs/speed.md has what compiling costs and saves
 
-failures: list[str] = []  # after the first, this process compiles nothing more
+failures: dict[str, str] = {}  # what this process does not try again, and why
+
+
+def repays(images: int, device: torch.device) -> bool:
+    return device.type == "cuda" and images >= WORTH_COMPILING
 
 
 @cache
-def compiled(function: Callable[..., Any], cuda_graphs: bool = False) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Modules go in as arguments, so all blocks of one shape share their compiled code."""
     import torch._dynamo.config as dynamo
     import torch._functorch.config as functorch
+    import torch._inductor.config as inductor
 
     dynamo.recompile_limit = 128  # a function is compiled for each shape, and has more than 8
     dynamo.optimize_ddp = False  # it would cut a block's graph at each of DDP's buckets
     functorch.backward_pass_autocast = "off"  # as in train.py
-    mode = "reduce-overhead" if cuda_graphs else None
-    return torch.compile(function, fullgraph=True, dynamic=False, mode=mode, backend=BACKEND)
+    inductor.layout_optimization = False  # it takes DaViT's [B, H, W, C] for NCHW, and reorders it
+    return torch.compile(function, fullgraph=True, dynamic=False, backend=BACKEND)
 
 
-def works(what: str, check: Callable[[], None]) -> bool:
-    """`check` builds the compiled code and compares its results. If it fails, say so in a line."""
-    if failures:
+def works(what: str, check: Callable[[], None], tool: str = "torch.compile") -> bool:
+    """`check` builds the fast code and compares its results. If it fails, say so in a line."""
+    part = f"{what} goes on without {tool}"
+    if part in failures:
         return False
     try:
         check()
     except Exception as error:  # a compiler, or the lack of one, can fail in any way
-        failures.append(f"{type(error).__name__}: {one_line(error)}")
-        note(f"{what}, and all that follows, goes on without torch.compile", failures[-1])
+        failures[part] = f"{type(error).__name__}: {one_line(error)}"
+        note(part, failures[part])
         return False
     return True

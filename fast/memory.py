@@ -2,9 +2,11 @@
 
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -12,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from decode.fast_path import StandIn, hook_count
 from model import Batch, CrossVL
 from runtime.cli import Problem
+from runtime.parallel import WORLD_SIZE
 
 # transformers' own checkpointing leaves out the first three, which hold most of the activations.
 BLOCKS = {
@@ -23,6 +26,13 @@ BLOCKS = {
 }
 FRAGMENTATION = 1.1
 SPARE_BYTES = 10**9  # for what lives only within a layer, and for the libraries' workspaces
+
+
+def with_tokens(batch: Batch, count: int) -> Batch:
+    """The same images with dummy targets of `count` tokens in all, to try a size."""
+    dummy = Batch.of(batch.pixels, np.array_split(np.zeros(count), len(batch.lengths)))
+    changed = replace(batch, targets=dummy.targets, mask=dummy.mask, lengths=dummy.lengths)
+    return changed.to(batch.pixels.device)
 
 
 def activation_bytes(net: CrossVL, batch: Batch, dtype: torch.dtype) -> int:
@@ -45,20 +55,20 @@ def activation_bytes(net: CrossVL, batch: Batch, dtype: torch.dtype) -> int:
 
 
 def step_bytes(net: CrossVL, fullest: Batch, dtype: torch.dtype) -> float:
-    """Beyond the weights: activations, gradients, Adam's two moments and DDP's buckets."""
+    """Weights, activations, gradients, Adam's two moments, and DDP's copy of the gradients."""
+    weights = sum(parameter.nbytes for parameter in net.parameters())
     trained = sum(parameter.nbytes for parameter in net.parameters() if parameter.requires_grad)
-    return FRAGMENTATION * activation_bytes(net, fullest, dtype) + 4 * trained + SPARE_BYTES
+    copies = 4 if WORLD_SIZE > 1 else 3
+    activations = FRAGMENTATION * activation_bytes(net, fullest, dtype)
+    return weights + activations + copies * trained + SPARE_BYTES
 
 
-def needs_checkpointing(net: CrossVL, fullest: Batch, dtype: torch.dtype) -> bool:
-    """A CPU always gets it: running out of memory there kills the process without a word."""
+def share_of_the_card(net: CrossVL, first: Batch, tokens: int, dtype: torch.dtype) -> float:
+    """Of the memory that this process can have, for a step on micro-batches of `tokens`."""
     device = net.florence.device
-    if device.type != "cuda":
-        return True
-    needed = step_bytes(net, fullest, dtype)
-    torch.cuda.empty_cache()
+    needed = step_bytes(net, with_tokens(first, tokens), dtype)
     free, _ = torch.cuda.mem_get_info(device)
-    return needed > free
+    return needed / (free + torch.cuda.memory_reserved(device))
 
 
 def checkpointed_blocks(net: CrossVL) -> list[StandIn]:

@@ -4,6 +4,7 @@ They are used only once they have given the plain losses and gradients on the fi
 Shapes: B images, L tokens in the longest target, T target tokens in all, d features.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,47 +19,68 @@ from torch import Tensor
 from decode.fast_path import Disagreement, FastPath, StandIn, standing_in
 from fast import agreement, compiling, layers, memory
 from fast.agreement import run_pass
+from fast.graphs import Replays
 from fast.layers import Runner
 from fast.packing import Grid, Shapes
 from model import Batch, CrossVL
 from runtime.cli import say
-from runtime.parallel import compute_dtype
+from runtime.parallel import WORLD_SIZE, compute_dtype
 
 LOSS_CHUNK = 512  # tokens whose logits exist at one time
+SHARE_FOR_GRAPHS = 0.6  # of the card; a graph keeps its memory, and validation needs some too
 
 
-def speed_up_training(net: CrossVL, first: Batch, lengths: Sequence[int]) -> "FastTraining":
-    """`first` is the run's first micro-batch, and `lengths` are those of all its targets.
-    A setting that `net.config` leaves open is chosen here."""
+def speed_up_training(
+    net: CrossVL, first_batch: Callable[[], Batch], lengths: Sequence[int], steps: int
+) -> "FastTraining":
+    """`first_batch` loads the run's first micro-batch, `lengths` are those of all its targets, and
+    `steps` remain. A setting that `net.config` leaves open is chosen here."""
     config, device = net.config, net.florence.device
     dtype = compute_dtype(config.precision, device)
-    shapes = Shapes.for_targets(lengths, images=len(first.lengths))
-    first = first.to(device)
     fast = FastTraining(net, on=config.fast)
     if config.fast:
-        fast.check(first, dtype)
+        fast.check(first_batch().to(device), dtype)
 
+    # A CPU always gets checkpointing: running out of memory there kills the process without a word.
+    share = fit_the_card(net, first_batch, lengths) if device.type == "cuda" else math.inf
     checkpointing = config.gradient_checkpointing
-    if checkpointing is None:
-        checkpointing = memory.needs_checkpointing(net, with_tokens(first, shapes.sizes[-1]), dtype)
-        if checkpointing and device.type == "cuda":
-            say("note: gradient checkpointing is on, since a step would not fit this card else")
-    fast.checkpointing = checkpointing
+    fast.checkpointing = share > 1 if checkpointing is None else checkpointing
+    if checkpointing is None and fast.checkpointing and device.type == "cuda":
+        say("note: gradient checkpointing is on, so that a step fits this GPU's memory")
 
-    compile = device.type == "cuda" if config.compile is None else config.compile
+    first = first_batch().to(device)
+    compile = config.compile
+    if compile is None:
+        compile = compiling.repays(steps * config.global_batch // WORLD_SIZE, device)
     if compile and fast.path.on:
         say("compiling, which takes minutes the first time; --no-compile skips it")
         start = time.monotonic()
-        if fast.compile(first, shapes, dtype):
+        if fast.compile(first, Shapes.for_targets(lengths, len(first.lengths)), dtype):
             say(f"compiled in {time.monotonic() - start:.0f} s, and it agrees with the plain pass")
+    if fast.path.on and not fast.checkpointing and share < SHARE_FOR_GRAPHS:
+        fast.record(first, dtype)
     return fast
 
 
-def with_tokens(batch: Batch, count: int) -> Batch:
-    """The same images with dummy targets of `count` tokens in all, to try a size."""
-    dummy = Batch.of(batch.pixels, np.array_split(np.zeros(count), len(batch.lengths)))
-    changed = replace(batch, targets=dummy.targets, mask=dummy.mask, lengths=dummy.lengths)
-    return changed.to(batch.pixels.device)
+def fit_the_card(net: CrossVL, first_batch: Callable[[], Batch], lengths: Sequence[int]) -> float:
+    """The share of the GPU's memory that a step needs without checkpointing. Until it fits, the
+    micro-batch is halved, which recomputes nothing. It stays even, so that pairs stay together."""
+    config, device = net.config, net.florence.device
+    dtype = compute_dtype(config.precision, device)
+    is_ours_to_choose = "batch_size" not in config.given and not config.gradient_checkpointing
+    asked = config.batch_size
+    while True:
+        first = first_batch().to(device)
+        most_tokens = Shapes.for_targets(lengths, len(first.lengths)).sizes[-1]
+        share = memory.share_of_the_card(net, first, most_tokens, dtype)
+        if share <= 1 or config.batch_size % 4 or not is_ours_to_choose:
+            break
+        config.batch_size //= 2
+        config.accumulation *= 2
+    if config.batch_size < asked:
+        parts = f"{config.accumulation} micro-batches of {config.batch_size} images"
+        say(f"note: each step runs as {parts}, so that it fits this GPU's memory")
+    return share
 
 
 class FastTraining:
@@ -70,6 +91,7 @@ class FastTraining:
         self.path = FastPath(net.florence, on)
         self.checkpointing = checkpointing
         self.shapes: Shapes | None = None  # of the micro-batches that run compiled
+        self.replays = Replays()
         self.loss_chunk = LOSS_CHUNK
         net.forward = partial(self.forward, net.forward)
 
@@ -92,10 +114,10 @@ class FastTraining:
         run = Runner(self.checkpointing, compile=grid.fixed)
 
         def tower(_plain: Any, images: Tensor) -> Any:
-            return layers.vision_tower(florence, run, images)
+            return self.replays.run(layers.TOWER, layers.vision_tower, florence, run, images)
 
         def encoder(_plain: Any, *, inputs_embeds: Tensor) -> Any:
-            return layers.encoder(florence, run, inputs_embeds)
+            return self.replays.run(layers.ENCODER, layers.encoder, florence, run, inputs_embeds)
 
         def decoder(
             _plain: Any,
@@ -189,12 +211,25 @@ class FastTraining:
             if not run_pass(self.net, first, dtype).losses.isfinite().all():
                 raise Disagreement("its losses with dropout are not finite")
             for size in shapes.sizes:
-                run_pass(self.net, with_tokens(first, size), dtype)
+                run_pass(self.net, memory.with_tokens(first, size), dtype)
 
         self.shapes = shapes
         if not compiling.works("training", build):
             self.shapes = None
         return self.shapes is not None
+
+    def record(self, first: Batch, dtype: torch.dtype) -> None:
+        """A replay draws the same dropout from one seed, so it is checked with dropout on. Two
+        ordinary passes show how much the GPU's order of summation alone changes."""
+
+        def build() -> None:
+            one, two = run_pass(self.net, first, dtype), run_pass(self.net, first, dtype)
+            with self.replays.recording():
+                run_pass(self.net, first, dtype)
+            agreement.compare(run_pass(self.net, first, dtype), one, two, dtype)
+
+        if not compiling.works("training", build, "CUDA graphs"):
+            self.replays = Replays()
 
 
 def compiled_cpa(grid: Grid, run: Runner, plain: Any, *inputs: Tensor, **options: Any) -> Any:

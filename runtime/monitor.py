@@ -17,11 +17,13 @@ from torch import Tensor
 
 from runtime.cli import MAIN_PROCESS, Problem, progress, say, stop_requests, two_decimals
 from runtime.files import write_text
-from runtime.parallel import broadcast, copy_to_cpu, gather
+from runtime.parallel import WORLD_SIZE, broadcast, copy_to_cpu, gather
 from runtime.run_folder import Run
 
 PATIENCE = 25  # skipped steps in a row; a GradScaler that is only finding its scale needs fewer
 GPU_LAG = 2  # steps; by then a GPU has done a step, so reading its figures is no wait
+LARGE_MODEL = 10**7  # parameters
+ENCODINGS_IN_A_STEP = 4  # training on an image takes about as long as encoding it this many times
 
 
 @dataclass
@@ -36,14 +38,14 @@ class Figures:
 
 
 class Monitor:
-    def __init__(self, run: Run, done: int, steps: int, device: torch.device, wandb: bool) -> None:
+    def __init__(self, run: Run, done: int, steps: int, device: torch.device, wandb: Any) -> None:
         self.run = run
         self.on_gpu = device.type == "cuda"
         self.lag = GPU_LAG if self.on_gpu else 0
         self.unwritten: deque[Figures] = deque()
         self.skipped_in_a_row = 0
         self.last_time = time.perf_counter()
-        self.wandb = start_wandb(run, resuming=done > 0) if wandb and MAIN_PROCESS else None
+        self.wandb = wandb  # its run, or None
         self.bar = progress(
             None, "training", initial=done, total=steps, unit="step", smoothing=0.02
         )
@@ -145,10 +147,10 @@ class Saver:
 
 @contextmanager
 def supervising(
-    run: Run, parts: dict[str, Any], done: int, device: torch.device
+    run: Run, parts: dict[str, Any], done: int, device: torch.device, wandb: Any
 ) -> Iterator[tuple[Monitor, Saver]]:
     """Around the training loop. Ctrl-C and SIGTERM wait for `save_if_due`."""
-    monitor = Monitor(run, done, run.record["steps"], device, run.record["settings"]["wandb"])
+    monitor = Monitor(run, done, run.record["steps"], device, wandb)
     with stop_requests() as stop_signal, closing(monitor):
         yield monitor, Saver(monitor, parts, stop_signal)
     run.wait_for_save()
@@ -171,14 +173,34 @@ def summarize(outputs: list[dict[str, np.ndarray]], views: np.ndarray) -> dict[s
     return summary
 
 
+def say_if_on_a_cpu(net: Any, images: int) -> None:
+    """A pretrained model takes weeks there, which is mostly the wrong build of torch at work."""
+    if net.florence.device.type != "cpu" or net.florence.num_parameters() < LARGE_MODEL:
+        return
+    side = net.config.image_size
+    start = time.perf_counter()
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        net.eval().encode(torch.zeros(1, side, side, 3, dtype=torch.uint8))
+    net.train()
+    hours = (time.perf_counter() - start) * ENCODINGS_IN_A_STEP * images / WORLD_SIZE / 3600
+    duration = f"{hours / 24:.0f} days" if hours >= 48 else f"{hours:.2g} hours"
+    say(
+        f"note: this run is on the CPU, where its training will take roughly {duration}. An NVIDIA "
+        "GPU needs the CUDA build of torch (see the README). On a Mac, try --device mps"
+    )
+
+
 def diverged(step: int) -> Problem:
     return Problem(
         f"the loss or its gradient is still not finite at step {step}. The last saved state is "
-        "untouched; start a new run with a lower --lr, or with --precision bf16"
+        "untouched; start a new run with a lower --lr, or with --precision bf16 (fp32 on a GPU "
+        "that is older than Ampere, such as a T4)"
     )
 
 
 def start_wandb(run: Run, resuming: bool) -> Any:
+    if not run.record["settings"]["wandb"] or not MAIN_PROCESS:
+        return None
     try:
         import wandb
     except ImportError:

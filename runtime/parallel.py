@@ -38,7 +38,8 @@ def process_groups(device: torch.device) -> Iterator[None]:
     then. It ends only with the last reference to its group, and libraries keep the default one.
     """
     global gather_group
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    has_nccl = device.type == "cuda" and dist.is_nccl_available()  # Windows has none
+    dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
     gather_group = dist.new_group(backend="gloo")
     try:
         yield

@@ -91,7 +91,7 @@ def compiler(monkeypatch):
 
     from fast import compiling
 
-    monkeypatch.setattr(compiling, "failures", [])
+    monkeypatch.setattr(compiling, "failures", {})
     compiling.compiled.cache_clear()
     torch.compiler.reset()
     return compiling

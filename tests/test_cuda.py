@@ -1,7 +1,11 @@
 """Each fast path on a GPU, against plain transformers. `python bench.py --check` runs these."""
 
 import copy
+import itertools
+import sys
+from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 from helpers import (
@@ -10,24 +14,28 @@ from helpers import (
     generate,
     gradients,
     make_net,
-    plain_constrained,
     plain_loss,
     random_examples,
     relative_error,
+    run_step,
     tokens_of,
 )
 
 from config import Config
 from data import Step
+from decode import token_loop
+from fast import layers, speed_up_training
 from fast.packing import Shapes
 from model import Batch
 from runtime.monitor import GPU_LAG, Monitor
 from runtime.parallel import use_device
 from runtime.run_folder import Run
-from train import make_optimizer, train_step
+from train import main, make_optimizer, train_step
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs CUDA")
-DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+DTYPES = [torch.float32, torch.float16]
+if torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False):
+    DTYPES.append(torch.bfloat16)
 SHAPES = Shapes(3, 100, (192,))
 
 
@@ -43,8 +51,7 @@ def flat_gradient(net, loss):
     return torch.cat([gradient.flatten() for gradient in gradients(net).values()])
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("dtype, compile", [*((dtype, False) for dtype in DTYPES), (torch.float16, True)])
 def test_losses_and_gradients_are_as_near_to_fp32_as_those_of_transformers(compiler, device, compile, dtype):
     net, processor = make_net(cpa=False, checkpointing=dtype == torch.bfloat16, lora=dtype == torch.bfloat16)
     net.to(device)
@@ -58,28 +65,76 @@ def test_losses_and_gradients_are_as_near_to_fp32_as_those_of_transformers(compi
     assert relative_error(ours, exact) <= 3 * relative_error(plain, exact) + 1e-3
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("compile", [False, True])
-def test_tokens_are_those_of_generate(compiler, device, trained, compile, dtype):
+@pytest.mark.parametrize("dtype, compile", [*((dtype, False) for dtype in DTYPES), (torch.float16, True)])
+def test_tokens_and_scores_are_those_of_generate(compiler, device, trained, monkeypatch, compile, dtype):
+    monkeypatch.setattr(token_loop, "ROW_MULTIPLE", 2)  # so that several graphs take turns
+    monkeypatch.setattr(token_loop, "LENGTH_MULTIPLE", 16)
     florence, processor, pixels = trained
     if dtype != torch.float32:
         pixels = pixels[:6]  # which it has learned, so that rounding decides no token
-    detector = fast_detector(copy.deepcopy(florence).to(device), processor, compile, dtype=dtype)
-    with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-        expected, _ = plain_constrained(detector, processor, pixels)
-    for _ in range(2):  # a second job has buffers of its own, which a replayed graph must use
-        assert tokens_of(generate(detector, pixels, 4)) == expected
-    assert not compiler.failures
+    florence = copy.deepcopy(florence).to(device)
+    expected = generate(fast_detector(florence, processor, dtype=dtype, fast=False), pixels)
+    detector = fast_detector(florence, processor, compile, dtype=dtype)
+    for rows in (4, 1, 5):  # each job has buffers of its own, which its graphs must use
+        outputs = generate(detector, pixels, rows)
+        assert tokens_of(outputs) == tokens_of(expected)
+        for ours, plain in zip(outputs, expected, strict=True):
+            assert ours.chances == pytest.approx(plain.chances, abs=1e-3 + 8 * torch.finfo(dtype).eps)
+            assert np.mean((ours.quantiles == plain.quantiles)[plain.chances > 0.5].flatten().tolist() or 1) > 0.9
 
 
-def test_compiled_steps_with_dropout_learn_and_never_wait(compiler, device, tmp_path):
+def test_detecting_again_takes_no_more_memory(device, trained):
+    florence, processor, pixels = trained
+    detector = fast_detector(copy.deepcopy(florence).to(device), processor, dtype=torch.float16)
+    reserved = []
+    for _ in range(80):
+        generate(detector, pixels[:1])
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] - reserved[2] < 50e6
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_replayed_steps_are_the_ordinary_steps_with_dropout_and_accumulation(compiler, device, lora):
+    results = []
+    for replayed in (False, True):
+        net, processor = make_net(dropout=0.1, lora=lora)
+        batches = batches_of(*random_examples(processor, [3, 0, 20, 5, 1]), 2)  # the last is short
+        net.to(device)
+        if replayed:
+            net.fast.record(batches[0].to(device), torch.float32)
+            assert layers.ENCODER in net.fast.replays.graphs
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        for _ in range(3):  # a graph must read the weights as they are now
+            out = run_step(net, batches, Config(precision="fp32"), optimizer=optimizer)
+        results.append(gradients(net) | out)
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+
+
+def test_a_fork_may_run_two_passes_before_one_backward_or_freeze_a_part_later(compiler, device):
+    results = []
+    for replayed in (False, True):
+        net, processor = make_net(cpa=False)
+        one, two = (batch.to(device) for batch in batches_of(*random_examples(processor, [3, 0, 20, 5]), 2))
+        net.to(device)
+        if replayed:
+            net.fast.record(one, torch.float32)
+        (net(one)["detection"].mean() + 2 * net(two)["detection"].mean()).backward()
+        net.florence.model.vision_tower.convs.requires_grad_(False)
+        net(two)["detection"].mean().backward()
+        results.append(gradients(net))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_steps_with_dropout_learn_and_never_wait(compiler, device, tmp_path, compile):
     net, processor = make_net(dropout=0.1)
-    config = Config(lr=1e-2)
+    config = net.config = Config(lr=1e-2, compile=compile)
     (batch,) = batches_of(*random_examples(processor, [3, 0, 20]), 3)
-    net.to(device).fast.check(batch.to(device), torch.float16)
-    assert net.fast.compile(batch.to(device), SHAPES, torch.float16), compiler.failures
+    del net.forward  # make_net's fast path
+    fast = speed_up_training(net.to(device), lambda: batch, [max(batch.lengths)], steps=40)
+    assert len(fast.replays.graphs) == 2 and (fast.shapes is not None) == compile
     optimizer, scaler = make_optimizer(net.parameters(), config), torch.amp.GradScaler(device.type)
-    monitor = Monitor(Run(tmp_path), 0, 40, device, wandb=False)
+    monitor = Monitor(Run(tmp_path), 0, 40, device, wandb=None)
     try:
         for number in range(40):
             torch.cuda.set_sync_debug_mode("error" if number > GPU_LAG else "default")
@@ -91,3 +146,14 @@ def test_compiled_steps_with_dropout_learn_and_never_wait(compiler, device, tmp_
     monitor.flush()
     losses = [line["loss"] for line in Run(tmp_path).read_log()]
     assert len(losses) == 40 and losses[-1] < losses[0] - 1
+
+
+def test_the_demo_stops_resumes_and_learns(tmp_path, monkeypatch):
+    command = ["--method", "both", "--out", str(tmp_path), "--device", "cuda"]
+    monkeypatch.setattr(sys, "argv", ["train.py", *command])
+    steps = itertools.count()
+    with monkeypatch.context() as first, pytest.raises(SystemExit, match="143"):
+        first.setattr("runtime.monitor.stop_requests", lambda: nullcontext(lambda: 15 * (next(steps) > 100)))
+        main()
+    main()
+    assert Run(tmp_path).result()["test"]["aerial"]["scored"]["mAP50"] > 50

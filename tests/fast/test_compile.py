@@ -1,6 +1,6 @@
 """The compiled paths on a CPU. Each function is one whole graph, or it would fail to compile.
 
-Two tests use the real compiler. The rest trace the same graphs, and run them without it.
+One test uses the real compiler. The rest trace the same graphs, and run them without it.
 """
 
 import re
@@ -32,8 +32,7 @@ from torch._dynamo.utils import counters
 
 import demo
 from config import Config
-from decode.detector import Detector
-from fast import agreement, detection
+from fast import agreement
 from fast.packing import Shapes
 from fast.training import FastTraining
 from model import Batch
@@ -69,32 +68,11 @@ def test_the_compiler_gives_the_eager_losses_and_gradients(compiler):
         assert graphs() - start == 8
 
 
-def test_the_compiler_gives_the_eager_tokens(compiler, trained, monkeypatch):
-    monkeypatch.setattr(detection, "ENCODER_BATCH", 0)  # the token loop alone
-    florence, processor, pixels = trained
-    start = graphs()
-    for images in (pixels, pixels.flip(0)[:2]):  # a second job, with rows to spare, compiles nothing more
-        compiled = generate(fast_detector(florence, processor, compile=True), images, 4)
-        for ours, eager in zip(compiled, generate(Detector(florence, processor), images), strict=True):
-            assert ours[0] == eager[0] and ours[1] == pytest.approx(eager[1], abs=1e-3)
-            assert (ours.quantiles != eager.quantiles)[eager.chances > 0.5].sum() <= 2
-        assert graphs() - start == 1 and not compiler.failures
-
-
-def test_a_fixed_step_reads_as_much_of_the_cache_as_its_longest_row_needs(tracer, trained, monkeypatch):
-    monkeypatch.setattr(detection, "ENCODER_BATCH", 0)
-    monkeypatch.setattr(detection, "CACHE_LENGTHS", (16, 32))
-    monkeypatch.setattr(detection, "STEPS_BETWEEN_LOOKS", 5)
-    detector, pixels, start = fast_detector(*trained[:2], compile=True), trained[2], graphs()
-    assert tokens_of(generate(detector, pixels, 2)) == tokens_of(generate(Detector(*trained[:2]), pixels))
-    assert graphs() - start == 3 and not tracer.failures
-
-
 def test_a_compiled_encoder_serves_every_full_batch_and_gives_the_plain_tokens(tracer, trained):
     detector, start = fast_detector(*trained[:2], compile=True), graphs()
     plain = generate(fast_detector(*trained[:2], fast=False), trained[2])
     assert tokens_of(generate(detector, trained[2], 4)) == tokens_of(plain) and not tracer.failures
-    assert graphs() - start == 2 + 2 * 2 + 1 + 1  # each stage's patches and blocks, the encoder, and the token step
+    assert graphs() - start == 2 + 2 * 2 + 1  # each stage's patches and blocks, and the encoder
 
 
 def test_fixed_shapes_take_the_same_step_with_lora_checkpointing_and_a_short_batch(tracer):
@@ -151,21 +129,25 @@ def test_a_run_that_cannot_compile_says_so_once_and_is_the_eager_run(
 ):
     monkeypatch.setattr(compiler, "BACKEND", backend)
     train(scenes, tmp_path, "--epochs", 4, "--compile")
-    (note,) = notes()
-    assert (
-        "training, and all that follows, goes on without torch.compile" in note and cause in note and "\n" not in note
-    )
+    training, detection = notes()
+    assert "training goes on without torch.compile" in training and "detection goes on without" in detection
+    assert cause in training and "\n" not in training
     assert steps_of(tmp_path) == steps_of(finished_run) and Run(tmp_path).result() == Run(finished_run).result()
 
 
 @pytest.mark.parametrize("backend", [no_compiler, miscompiler])
-@pytest.mark.parametrize("encoder_batch", [16, 0])  # the encoder fails first, or the token loop does
-def test_so_does_detection(compiler, trained, monkeypatch, notes, backend, encoder_batch):
+def test_so_does_detection(compiler, trained, monkeypatch, notes, backend):
     monkeypatch.setattr(compiler, "BACKEND", backend)
-    monkeypatch.setattr(detection, "ENCODER_BATCH", encoder_batch)
     compiled, eager = (generate(fast_detector(*trained[:2], compile), trained[2], 4) for compile in (True, False))
     np.testing.assert_equal(compiled, eager)
     assert len(compiler.failures) == len(notes()) == 1
+
+
+@pytest.mark.parametrize(
+    "device, images, repays", [("cuda", 64, False), ("cuda", 172_100, True), ("cpu", 10**6, False)]
+)
+def test_only_a_long_job_on_a_gpu_compiles_by_default(compiler, device, images, repays):
+    assert compiler.repays(images, torch.device(device)) == repays
 
 
 def test_two_compiled_processes_make_the_eager_run(scenes, tmp_path):

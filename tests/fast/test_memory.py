@@ -4,6 +4,7 @@ from helpers import gradients, make_net, random_examples, run_step
 
 from config import Config
 from fast import memory
+from fast.training import fit_the_card
 from model import Batch
 from runtime.cli import Problem
 
@@ -46,3 +47,16 @@ def test_a_hook_that_the_backward_pass_would_miss_is_refused():
         out = net(Batch.of(*random_examples(processor, [3])))
     with pytest.raises(Problem, match="a hook was removed"):
         out["detection"].sum().backward()
+
+
+@pytest.mark.parametrize(
+    "room, flags, expected",
+    [(8, {}, (8, 2)), (7, {}, (4, 4)), (3, {}, (2, 8)), (1, {}, (2, 8)), (1, {"batch_size"}, (8, 2))],
+)
+def test_a_micro_batch_is_halved_until_it_fits_and_keeps_pairs_and_the_step(monkeypatch, room, flags, expected):
+    net, processor = make_net()
+    config = net.config
+    config.given = set(flags)
+    monkeypatch.setattr(memory, "share_of_the_card", lambda _net, first, *_: len(first.lengths) / room)
+    share = fit_the_card(net, lambda: Batch.of(*random_examples(processor, [1] * config.batch_size)), [7])
+    assert (config.batch_size, config.accumulation) == expected and share == expected[0] / room
