@@ -17,7 +17,7 @@ from typing import Any, Literal
 import torch
 import tyro
 
-from benchmark import gpu_check, launches, measure, whole_run, workload
+from benchmark import gpu_check, measure, training, whole_run, workload
 from benchmark.text import as_text, ratio
 from benchmark.workload import Case, Setup
 from runtime.cli import Problem, Switch, one_line_errors, say
@@ -46,7 +46,7 @@ class Options:
 
     json: bool = False  # print one JSON object
     only: tuple[str, ...] = ()  # the cases to run; by default all
-    check: bool = False  # run the GPU check: its tests, the demo, and the main cases once
+    check: bool = False  # try a GPU out for ten minutes at most: the main cases, and its tests
     batch_size: int | None = None  # for training; by default 8 on a GPU, and what fits 24 GB else
     repeats: int | None = None  # timed rounds; by default 3 on a GPU and 1 on a CPU
     pairs: int | None = None  # that files_to_map trains on; by default 256 on a GPU, and else 1
@@ -87,7 +87,7 @@ def run(options: Options, device: torch.device, folder: Path) -> dict[str, Any]:
     for name in options.only or [name for name in NAMES if on_gpu or name not in FOR_A_GPU]:
         say(f"timing {name}")
         if name == "launches":
-            result[name] = launches.count(at_768, setup)
+            result[name] = measure.count_launches(at_768, setup)
         elif name == "files_to_map":
             pairs = options.pairs or (256 if on_gpu else 1)
             result[name] = whole_run.time_run(setup, folder, at_768.size, pairs, options.epochs)
@@ -98,7 +98,7 @@ def run(options: Options, device: torch.device, folder: Path) -> dict[str, Any]:
             cases[name] = measure.compare(case, setup, options.repeats or (3 if on_gpu else 1))
             if case.task == "train":
                 ours = cases[name]["ours"]
-                operations = workload.step_operations(options.shape, case)
+                operations = training.step_operations(options.shape, case)
                 cases[name]["cpa_share"] = ours["cpa_seconds"] / ours["seconds"]
                 cases[name]["peak_share"] = operations / ours["seconds"] / peak
     return result | {"ratios": ratios_of(cases)}
@@ -134,7 +134,7 @@ def main() -> None:
     with use_device(options.device) as device, tempfile.TemporaryDirectory() as folder:
         if options.check:
             flags = [flag for flag in sys.argv[1:] if flag != "--check"]
-            sys.exit(0 if gpu_check.check(device, Path(folder), flags) else 1)
+            sys.exit(0 if gpu_check.check(device, flags) else 1)
         result = run(options, device, Path(folder))
     if options.json:
         say(as_text(result))

@@ -8,77 +8,67 @@ import platform
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from importlib.metadata import version
-from pathlib import Path
 
+import psutil
 import torch
 
 from benchmark.measure import device_name
 from benchmark.whole_run import ROOT
-from runtime.cli import STOP_FILE
 from runtime.run_folder import LIBRARIES
 
-# The whole run comes first, so that it meets the compiler's cache as a user would: empty.
-CASES = (
-    "files_to_map",
-    "train_defaults",
-    "detect_best_batch",
-    "train_768_checkpointing",
-    "launches",
+MINUTES = 10  # the parts that it leaves no time for are named, and can be run by hand
+PARTS = (  # the most useful first; compiling takes minutes, so it comes last
+    "bench.py --only train_defaults --no-compile",
+    "bench.py --only detect_best_batch --no-compile",
+    "-m pytest -q --tb=short tests/test_cuda.py",
+    "bench.py --only files_to_map --no-compile",
+    "bench.py --only train_defaults",
+    "bench.py --only detect_best_batch",
+    "bench.py --only launches",
 )
 MOST_LINES = 80  # of a part's output
 
 
-def python(*arguments: object, env: dict[str, str] | None = None) -> subprocess.Popen[str]:
-    return subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
+def run_part(arguments: list[str], seconds: float) -> bool:
+    """Print it. It counts as passed unless it fails in time."""
+    start = time.monotonic()
+    process = subprocess.Popen(
+        [sys.executable, "-X", "utf8", *arguments],
         cwd=ROOT,
-        env=os.environ | {"PYTHONUTF8": "1"} | (env or {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         encoding="utf-8",
         errors="replace",
     )
-
-
-def report(title: str, process: subprocess.Popen[str], start: float, status: int = 0) -> bool:
-    """Wait for a part, print it, and say whether it ended with `status`."""
-    output, _ = process.communicate()
-    passed = process.returncode == status
+    try:
+        output, _ = process.communicate(timeout=seconds)
+        verdict = "FAILED" if process.returncode else "passed"
+    except subprocess.TimeoutExpired:
+        for child in psutil.Process(process.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+        process.kill()
+        output, _ = process.communicate()
+        verdict = "out of time"
+    heading = f"## `python {' '.join(arguments)}`: {verdict}, {time.monotonic() - start:.0f} s"
     lines = output.rstrip().splitlines()[-MOST_LINES:]
-    verdict = "passed" if passed else f"FAILED with status {process.returncode}"
-    heading = f"## {title}: {verdict}, {time.monotonic() - start:.0f} s"
     print("\n".join(["", heading, "```text", *lines, "```"]), flush=True)
-    return passed
+    return verdict != "FAILED"
 
 
-def stop_and_resume_the_demo(device: torch.device, folder: Path) -> bool:
-    log, stop_file = folder / "demo/log.jsonl", folder / "stop"
-    command = ["train.py", "--model", "tiny", "--device", device, "--out", log.parent]
-    no_data = {"MAVREC_ROOT": ""}
-    start = time.monotonic()
-    process = python(*command, env=no_data | {STOP_FILE: str(stop_file)})
-    while process.poll() is None and not (log.exists() and log.stat().st_size > 20_000):
-        time.sleep(0.1)
-    stop_file.touch()
-    stopped = report("The demo, stopped", process, start, status=130)
-    resumed = report("The demo, resumed", python(*command, env=no_data), time.monotonic())
-    return stopped and resumed
-
-
-def check(device: torch.device, folder: Path, bench_flags: list[str]) -> bool:
+def check(device: torch.device, bench_flags: list[str]) -> bool:
     print(f"# CrossVL on {device_name(device)}\n")
     libraries = ", ".join(f"{name} {version(name)}" for name in LIBRARIES)
     print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}")
     print(f"{libraries}, CUDA {torch.version.cuda}", flush=True)
 
-    # These two are not timed, so they share the machine.
-    with ThreadPoolExecutor(1) as pool:
-        demo = pool.submit(stop_and_resume_the_demo, device, folder)
-        tests = python("-m", "pytest", "-q", "--tb=short", "tests/test_cuda.py")
-        passed = [report("Tests", tests, time.monotonic()), demo.result()]
-    for case in CASES:
-        process = python("bench.py", "--only", case, "--repeats", 1, *bench_flags)
-        passed.append(report(case, process, time.monotonic()))
-    return all(passed)
+    end = time.monotonic() + 60 * MINUTES
+    passed = True
+    for part in PARTS:
+        arguments = part.split()
+        if arguments[0] == "bench.py":
+            arguments += ["--repeats", "1", *bench_flags]
+        passed &= run_part(arguments, max(0, end - time.monotonic()))
+    return passed

@@ -8,121 +8,60 @@ from concurrent.futures import ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import psutil
 import torch
-from PIL import Image
-from torch.nn.attention import sdpa_kernel
 
-from benchmark import ours, plain, workload
+from benchmark import detection, launches, training, workload
 from benchmark.workload import Case, Setup, timed
-from decode.grammar import greedy_settings
-from decode.loading import load_florence
-from decode.token_loop import ATTENTION_KERNELS
-from decode.vocabulary import Vocabulary
 from fast import compiling
 from readers.frames import Frame
 from readers.images import FrameCache
-from runtime.cli import Problem
-from runtime.parallel import Precision, autocast
-from runtime.pretrained import fit_processor
+from runtime.cli import Problem, say
+from runtime.parallel import Precision, autocast, use_device
 
-T = TypeVar("T")
-
-# In the results, `baseline` is plain transformers, and `compiled` the same under torch.compile.
-TRAINING: dict[str, Callable[..., Callable[[], object]]] = {
-    "baseline": plain.training,
-    "compiled": partial(plain.training, compile=True),
-    "ours": ours.training,
-}
-DETECTION = {"baseline": plain.detection, "ours": ours.detection}
+Side = Callable[[str, Case, Setup], dict[str, Any]]
 SAMPLE_SECONDS = 0.01  # between two looks at a process's memory
-STEPS_ON_A_GPU = 5  # timed together, so that the host runs ahead as it does in training
 
 
-def sides_of(case: Case, setup: Setup) -> list[str]:
-    if case.task == "train" and setup.compile:
-        return ["baseline", "compiled", "ours"]
-    return ["baseline", "ours"]
-
-
-def prepare(case: Case, setup: Setup) -> tuple[Any, Any, list[Image.Image], list[list[int]]]:
-    """The model and its processor, and the case's images and targets."""
-    if setup.device.type == "cuda":
-        torch.cuda.set_device(setup.device)
-    florence, processor = load_florence(str(setup.model))
-    fit_processor(florence.to(setup.device), processor, case.size, 1024)
-    florence.generation_config = greedy_settings(florence, 1024)
-    florence.config.crossvl = {"classes": workload.CLASSES}
-    counts = workload.box_counts(case.batch, case.sparse)
-    if case.best_batch:  # a whole job, which comes in no order
-        counts = np.random.default_rng(0).permutation(counts).tolist()
-    targets = workload.make_targets(counts, Vocabulary(processor.tokenizer, workload.CLASSES))
-    images = [workload.make_image((case.size, case.size), seed) for seed in range(case.batch)]
-    return florence, processor, images, targets
-
-
-def time_training(side: str, case: Case, setup: Setup) -> dict[str, float]:
-    """The seconds are for each micro-batch, with its share of the optimizer."""
-    florence, processor, images, targets = prepare(case, setup)
-    batch = workload.as_batch(images, targets)
-    step = TRAINING[side](case, setup, florence, processor, batch)
-    step()  # untimed: it compiles, makes Adam's moments, picks kernels and grows the heap
-    steps = STEPS_ON_A_GPU if setup.device.type == "cuda" else 1
-    seconds, _ = timed(lambda: [step() for _ in range(steps)], setup.device)
-    result = {"seconds": seconds / steps / case.accumulation}
-    florence.zero_grad()
-    if side == "ours":
-        result["cpa_seconds"] = ours.cpa_seconds(setup, florence, processor, batch.lengths)
-    return result
-
-
-def time_detection(side: str, case: Case, setup: Setup) -> dict[str, float]:
-    florence, processor, images, targets = prepare(case, setup)
-    work = DETECTION[side](case, setup, florence, processor)
-    if setup.device.type == "cpu" and not setup.compile:  # one image with no boxes warms it up
-        work(images[:1], [[targets[0][0], targets[0][-1]]])
-    else:
-        work(images, targets)
-    return work(images, targets)
-
-
-@sdpa_kernel(ATTENTION_KERNELS)
-def in_worker(work: Callable[[], T]) -> tuple[T, int | None]:
-    result = work()
+def in_worker(work: Side, side: str, case: Case, setup: Setup) -> dict[str, Any]:
+    with use_device(str(setup.device)) as device:
+        figures = work(side, case, setup)
     if compiling.failures:
-        raise Problem(f"our side did not compile ({compiling.failures[0]}); try --no-compile")
-    on_gpu = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0
-    return result, on_gpu or None
+        raise Problem("a part of our side is off, for the reason above; try --no-compile")
+    if device.type == "cuda":
+        figures["peak_gb"] = torch.cuda.max_memory_reserved() / 1e9
+    return figures
 
 
-def in_new_process(work: Callable[[], T]) -> tuple[T, float]:
-    """What `work` returns, and its peak GB: on the GPU if it used one, and else resident."""
+def in_new_process(work: Side, side: str, case: Case, setup: Setup) -> dict[str, Any]:
+    """The side's figures, and its peak GB: on the GPU if it used one, and else resident."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         worker = psutil.Process(pool.submit(os.getpid).result())
-        future = pool.submit(in_worker, work)
+        future = pool.submit(in_worker, work, side, case, setup)
         resident = 0
         try:
             while not future.done():
                 resident = max(resident, worker.memory_info().rss)
                 wait([future], SAMPLE_SECONDS)
-            result, on_gpu = future.result()
+            return {"peak_gb": resident / 1e9} | future.result()
         except (BrokenProcessPool, psutil.NoSuchProcess):
             cause = "a side's process was killed, most likely for memory"
             raise Problem(f"{cause}; try a smaller --batch-size") from None
-    return result, (on_gpu or resident) / 1e9
 
 
 def compare(case: Case, setup: Setup, repeats: int) -> dict[str, Any]:
     """The sides take turns, and each figure is the median of the rounds."""
-    time_side = time_training if case.task == "train" else time_detection
-    rounds: dict[str, list[dict[str, float]]] = {side: [] for side in sides_of(case, setup)}
+    time_side = training.time_side if case.task == "train" else detection.time_side
+    rounds: dict[str, list[dict[str, float]]] = {"baseline": [], "ours": []}
+    if case.task == "train" and setup.compile:
+        rounds["compiled"] = []
     for _ in range(repeats):
-        for side in rounds:
-            figures, peak_gb = in_new_process(partial(time_side, side, case, setup))
-            rounds[side].append(figures | {"peak_gb": peak_gb})
+        for side, measured in rounds.items():
+            measured.append(in_new_process(time_side, side, case, setup))
+            say(f"  {side}: {case.batch / measured[-1]['seconds']:.3g} images a second")
 
     result: dict[str, Any] = {"batch": case.batch}
     for side, measured in rounds.items():
@@ -130,6 +69,16 @@ def compare(case: Case, setup: Setup, repeats: int) -> dict[str, Any]:
         for key in measured[0]:
             result[side][key] = statistics.median(figures[key] for figures in measured)
         result[side]["images_per_second"] = case.batch / result[side]["seconds"]
+    return result
+
+
+def count_launches(case: Case, setup: Setup) -> dict[str, Any]:
+    result: dict[str, Any] = {"step": {}, "token": {}}
+    for side in ("baseline", "ours"):
+        result["step"][side] = in_new_process(launches.of_a_step, side, case, setup)
+        result["token"][side] = in_new_process(launches.of_a_token, side, case, setup)
+    if setup.compile:
+        result["step"]["compiled"] = in_new_process(launches.of_a_step, "compiled", case, setup)
     return result
 
 

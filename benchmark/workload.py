@@ -10,28 +10,24 @@ import numpy as np
 import torch
 from PIL import Image
 from scipy import stats
-from torch.utils.flop_counter import FlopCounterMode
 from transformers import Florence2Config, Florence2ForConditionalGeneration
 
 import demo
 from config import Config
-from decode.loading import quiet_transformers
+from decode.loading import load_florence, quiet_transformers
 from decode.pixels import stack
 from decode.processor import make_processor
 from decode.vocabulary import Vocabulary
-from fast import layers
-from fast.packing import Grid
 from model import Batch, CrossVL, to_tokens
 from runtime.parallel import Precision
+from runtime.pretrained import fit_processor
 
 CLASSES = [
     "bicycle", "bus", "car", "other", "person",
     "streetlight", "traffic_light", "tram", "truck", "van",
 ]  # fmt: skip
 COMMON_LABELS = [2, 4, 5, 9]
-
-# Takes images and their targets, and returns its timings.
-Work = Callable[[list[Image.Image], list[list[int]]], dict[str, float]]
+NOT_FAST = "our side did not take the fast path, for the reason above"
 
 
 @dataclass(frozen=True)
@@ -89,6 +85,13 @@ def save_model(shape: str, folder: Path) -> None:
         part.save_pretrained(folder)
 
 
+def load_net(case: Case, setup: Setup, config: Config) -> CrossVL:
+    florence, processor = load_florence(str(setup.model))
+    fit_processor(florence, processor, case.size, config.max_length)
+    florence.config.crossvl = {"classes": CLASSES, "max_length": config.max_length}
+    return CrossVL(florence, processor, config).to(setup.device)
+
+
 def box_counts(images: int, sparse: bool = False) -> list[int]:
     """Half of the images are aerial, and half ground."""
     if sparse:
@@ -122,8 +125,15 @@ def make_image(size: tuple[int, int], seed: int = 0) -> Image.Image:
     return Image.fromarray(np.asarray(smooth) + noise)
 
 
-def as_batch(images: list[Image.Image], targets: list[list[int]]) -> Batch:
-    pixels = stack([np.asarray(image) for image in images], torch.cuda.is_available())
+def make_examples(case: Case, net: CrossVL) -> tuple[list[Image.Image], list[list[int]]]:
+    """Images and their targets, in no order of length. What an image shows costs nothing."""
+    counts = np.random.default_rng(0).permutation(box_counts(case.batch, case.sparse)).tolist()
+    return [make_image((case.size, case.size))] * case.batch, make_targets(counts, net.vocabulary)
+
+
+def make_batch(case: Case, net: CrossVL) -> Batch:
+    images, targets = make_examples(case, net)
+    pixels = stack([np.asarray(image) for image in images], net.florence.device.type == "cuda")
     return Batch.of(pixels, targets)
 
 
@@ -135,19 +145,3 @@ def timed(work: Callable[[], Any], device: torch.device) -> tuple[float, Any]:
     result = work()
     wait()
     return time.perf_counter() - start, result
-
-
-def step_operations(shape: str, case: Case) -> int:
-    """A training step's arithmetic in plain Florence-2 with no padding: three forward passes."""
-    with torch.device("meta"):
-        florence, processor = make_model(shape)
-    net = CrossVL(florence, processor, Config(method="baseline")).to("meta").eval()
-    vocabulary = Vocabulary(processor.tokenizer, CLASSES)
-    lengths = list(map(len, make_targets(box_counts(case.batch, case.sparse), vocabulary)))
-    with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
-        for length in lengths:
-            _, memory = net.encode(torch.empty(1, case.size, case.size, 3))
-            grid = Grid.of([length], None, memory.device)
-            tokens = torch.zeros(1, length, dtype=torch.long)
-            florence.lm_head(layers.decoder(florence, layers.Runner(), grid, tokens, memory)[0])
-    return 3 * counter.get_total_flops()

@@ -1,18 +1,24 @@
 """That the benchmark runs and gives both sides the same work. No test judges a time."""
 
 import json
+import re
 import time
 
 import numpy as np
 import pytest
 import torch
-from helpers import fast_detector, finish, generate, spawn
+from helpers import finish, spawn
 
-from benchmark import launches, measure, plain, whole_run, workload
+from benchmark import detection, gpu_check, launches, training, whole_run, workload
 from benchmark.measure import in_new_process
-from benchmark.ours import follow
 from data import find_pairs, load_dataset
-from runtime.pretrained import fit_processor
+from decode.token_loop import TokenLoop
+
+
+@pytest.fixture
+def setup(tmp_path):
+    workload.save_model("tiny", tmp_path)
+    return workload.Setup(tmp_path, torch.device("cpu"), "auto", compile=False)
 
 
 def test_the_mix_is_mavrecs():
@@ -20,22 +26,26 @@ def test_the_mix_is_mavrecs():
     assert (round(aerial.mean()), aerial.max(), round(ground.mean()), ground.max()) == (79, 250, 28, 88)
 
 
-def test_both_sides_read_the_same_and_write_the_same_lengths():
-    florence, processor = workload.make_model("tiny")
-    fit_processor(florence, processor, 64, 1024)
-    florence.config.crossvl = {"classes": workload.CLASSES}
-    detector = fast_detector(florence, processor)
-    targets = workload.make_targets([9, 0, 4], detector.net.vocabulary)
-    images = [workload.make_image((64, 64), seed) for seed in range(3)]
-    memory = plain.read(florence, processor, images)
-    pixels = torch.from_numpy(np.stack(images))
-    torch.testing.assert_close(detector.net.encode(pixels)[1], memory, atol=1e-4, rtol=1e-4)
+def test_both_sides_write_outputs_of_the_targets_lengths(setup, monkeypatch):
+    case = workload.Case("detect", 64, 2)
+    net, detect = detection.make_side("ours", case, setup)
+    targets = workload.make_targets([9, 0, 4, 2, 7], net.vocabulary)
+    lengths, written, real = list(map(len, targets)), [], TokenLoop.outputs
+    monkeypatch.setattr(TokenLoop, "outputs", lambda *args: written.append(real(*args)) or written[-1])
+    detect([workload.make_image((64, 64))] * 5, targets)
+    assert [len(output.tokens) for call in written for output in call] == lengths
 
-    follow(detector, targets)
-    lengths = list(map(len, targets))
-    assert [len(tokens) for tokens, _, _ in generate(detector, pixels, rows=2)] == lengths
-    assert [row[1:].tolist().index(2) + 1 for row in plain.generate(florence, memory, lengths)] == lengths
-    assert plain.generate(florence, memory[:1], lengths[:1], beams=3).shape == (1, lengths[0] + 1)
+    memory = net.encode(torch.zeros(5, 64, 64, 3))[1]
+    assert [row[1:].tolist().index(2) + 1 for row in detection.generate(net.florence, memory, lengths, 1)] == lengths
+    assert detection.generate(net.florence, memory[:1], lengths[:1], beams=3).shape == (1, lengths[0] + 1)
+
+
+def test_both_sides_of_training_have_the_same_detection_loss(setup):
+    losses = []
+    for side, paper in (("ours", False), ("baseline", False), ("baseline", True)):
+        logged, _ = training.make_step(side, workload.Case("train", 64, 2, paper=paper), setup)[1]()
+        losses.append(logged[0]["detection"].item())
+    assert losses == pytest.approx([losses[0]] * 3, rel=1e-5)
 
 
 # Every Python that the test starts reads this first, and then has no `resource` and cannot fork.
@@ -63,9 +73,7 @@ def test_the_json_has_every_ratio_and_needs_nothing_of_unix(tmp_path, monkeypatc
         assert result["ratios"][name] == pytest.approx(speeds["ours"] / speeds["baseline"])
 
 
-def test_launches_are_counted_for_a_step_and_for_a_token(tmp_path):
-    setup = workload.Setup(tmp_path, torch.device("cpu"), "auto", compile=False)
-    workload.save_model("tiny", tmp_path)
+def test_launches_are_counted_for_a_step_and_for_a_token(setup):
     for side in ("baseline", "ours"):
         one, two = (launches.of_a_step(side, workload.Case("train", 64, 2, accumulation=n), setup) for n in (1, 2))
         assert 100 < one["launches"] < two["launches"] < 3 * one["launches"]
@@ -73,12 +81,10 @@ def test_launches_are_counted_for_a_step_and_for_a_token(tmp_path):
         assert 30 < few["launches"] == pytest.approx(many["launches"], rel=0.05) and len(few["costliest"]) == 25
 
 
-def test_each_side_finds_its_best_batch(tmp_path):
-    setup = workload.Setup(tmp_path, torch.device("cpu"), "auto", compile=False)
-    workload.save_model("tiny", tmp_path)
+def test_each_side_finds_its_best_batch(setup):
     case = workload.Case("detect", 64, 16, sparse=True, best_batch=True)
-    assert measure.time_detection("baseline", case, setup)["batch"] in (1, 2, 4, 8)
-    assert measure.time_detection("ours", case, setup)["batch"] == 16
+    assert detection.time_side("baseline", case, setup)["batch"] in (2, 4, 8, 16)
+    assert detection.time_side("ours", case, setup)["batch"] == 16
 
 
 def test_the_replica_has_mavrecs_proportions_and_is_read_as_pairs(tmp_path, monkeypatch):
@@ -89,11 +95,20 @@ def test_the_replica_has_mavrecs_proportions_and_is_read_as_pairs(tmp_path, monk
     assert {split: len(find_pairs(frames)) for split, frames in splits.items()} == {"train": 32, "val": 3, "test": 7}
 
 
-def hold_memory():
+def test_the_check_goes_on_after_a_failure_and_ends_on_time(monkeypatch, capsys):
+    monkeypatch.setattr(gpu_check, "MINUTES", 0.05)
+    monkeypatch.setattr(gpu_check, "PARTS", ["-c 1/0", "-c print(42)", "-c __import__('time').sleep(600)"])
+    assert not gpu_check.check(torch.device("cpu"), [])
+    page = capsys.readouterr().out
+    assert re.findall(r"`: (.*),", page) == ["FAILED", "passed", "out of time"] and "ZeroDivisionError" in page
+
+
+def hold_memory(*_):
     held = np.ones(10**9, dtype=np.uint8)
     time.sleep(0.2)
     del held
+    return {}
 
 
-def test_peak_memory_counts_what_a_side_has_freed_again():
-    assert 1.1 < in_new_process(hold_memory)[1] < 2.2  # the libraries take the rest
+def test_peak_memory_counts_what_a_side_has_freed_again(setup):
+    assert 1.1 < in_new_process(hold_memory, "ours", None, setup)["peak_gb"] < 2.2  # the libraries take the rest

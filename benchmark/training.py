@@ -1,0 +1,101 @@
+"""The sides of a training case. All run train.py's step on model.py's network.
+
+`baseline` is plain transformers, `compiled` is the same under torch.compile, and `ours` has the
+fast path.
+"""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmark import workload
+from benchmark.workload import NOT_FAST, Case, Setup, timed
+from config import Config
+from cpa import CPA
+from data import Step
+from fast import speed_up_training
+from model import Batch, CrossVL
+from runtime.cli import Problem
+from runtime.parallel import autocast
+from train import make_optimizer, train_step
+
+STEPS_ON_A_GPU = 10  # timed together, so that the host runs ahead as it does in training
+
+
+def make_step(side: str, case: Case, setup: Setup) -> tuple[CrossVL, Callable[[], object]]:
+    """Only our side carries CPA."""
+    config = Config("cpa" if side == "ours" else "baseline", precision=setup.precision)
+    config.compile, config.gradient_checkpointing = setup.compile, case.checkpointing
+    config.given = {"batch_size"}  # so that the fast path keeps it
+    net = workload.load_net(case, setup, config).train()
+    batch = workload.make_batch(case, net)
+
+    if side == "ours":  # with the shapes that a whole data set of such images would get
+        targets = workload.make_targets(workload.box_counts(1000, case.sparse), net.vocabulary)
+        if not speed_up_training(net, lambda: batch, list(map(len, targets)), steps=1).path.on:
+            raise Problem(NOT_FAST)
+    elif case.checkpointing:
+        with warnings.catch_warnings(action="ignore"):  # its newer name is not in older releases
+            net.florence.gradient_checkpointing_enable()
+    if side != "ours" and case.paper:
+        padding = 0, net.max_length - batch.mask.shape[1]
+        batch.targets, batch.mask = F.pad(batch.targets, padding), F.pad(batch.mask, padding)
+    network = torch.compile(net, dynamic=False) if side == "compiled" else net
+
+    repeats = case.accumulation
+    step = Step(0, [batch] * repeats, repeats * case.batch, repeats * sum(batch.lengths))
+    optimizer = make_optimizer(net.parameters(), config)
+    scaler = torch.amp.GradScaler(setup.device.type)
+    return net, partial(train_step, network, step, optimizer, scaler, config)
+
+
+def time_side(side: str, case: Case, setup: Setup) -> dict[str, float]:
+    """The seconds are for each micro-batch, with its share of the optimizer."""
+    net, step = make_step(side, case, setup)
+    step()  # untimed: it compiles, makes Adam's moments, picks kernels and grows the heap
+    steps = STEPS_ON_A_GPU if setup.device.type == "cuda" else 1
+    seconds, _ = timed(lambda: [step() for _ in range(steps)], setup.device)
+    result = {"seconds": seconds / steps / case.accumulation}
+    net.zero_grad()
+    if side == "ours":
+        result["cpa_seconds"] = cpa_seconds(net, workload.make_batch(case, net).to(setup.device))
+    return result
+
+
+def cpa_seconds(net: CrossVL, batch: Batch) -> float:
+    """CPA's part of a step, eager and alone: a difference of two whole steps would be noise."""
+    device, width = net.florence.device, net.florence.config.text_config.d_model
+    cpa = CPA(width).to(device)
+    optimizer = make_optimizer(cpa.parameters(), net.config)
+    shape = len(batch.lengths), net.processor.num_image_tokens, width
+    visual = torch.randn(shape, device=device, requires_grad=True)
+    text = torch.randn(*batch.mask.shape, width, device=device, requires_grad=True)
+
+    def step() -> None:
+        with autocast(device, net.config.precision):
+            out = cpa(visual, text, batch.mask)
+        (out["align"] + out["entropy"]).mean().backward()
+        optimizer.step()
+
+    step()  # makes Adam's moments
+    return timed(step, device)[0]
+
+
+def step_operations(shape: str, case: Case) -> int:
+    """A micro-batch's arithmetic in plain Florence-2 with no padding: three forward passes."""
+    with torch.device("meta"):
+        florence, processor = workload.make_model(shape)
+    florence.config.crossvl = {"classes": workload.CLASSES}
+    net = CrossVL(florence, processor, Config("baseline")).to("meta").eval()
+    counts = workload.box_counts(case.batch, case.sparse)
+    with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
+        for target in workload.make_targets(counts, net.vocabulary):
+            _, memory = net.encode(torch.empty(1, case.size, case.size, 3))
+            tokens, mask = torch.tensor([target]), torch.zeros(1, 1, len(target), len(target))
+            text = florence.model.language_model.decoder(tokens, mask, memory).last_hidden_state
+            florence.lm_head(text)
+    return 3 * counter.get_total_flops()
