@@ -18,7 +18,8 @@ import tyro
 import demo
 from decode.loading import find_checkpoint
 from decode.tiles import MAX_TILES
-from readers.frames import Dataset
+from readers.fingerprint import as_text
+from readers.frames import RULES, Dataset
 from runtime.cli import Problem, Switch, in_a_study
 from runtime.files import read_json
 from runtime.parallel import CORES, Precision
@@ -35,7 +36,7 @@ class Config:
     method: Literal["baseline", "cpa", "curriculum", "both"] = "both"
     seed: int = 42
     recipe: Literal["paper", "strong"] = "paper"  # strong is our own defaults, for small data
-    data: tuple[str, ...] = ()  # a folder, or ground and aerial ones; else $MAVREC_ROOT or the demo
+    data: tuple[str, ...] = ()  # a folder or data.yaml, or ground and aerial ones; or $MAVREC_ROOT
     model: str = FLORENCE  # a hub name, a checkpoint, a run to train on from, or the demo's `tiny`
     out: str | None = None  # the run's folder; by default runs/METHOD-SEED
     tag: str | None = None  # a name for your change to the code, which keeps its runs apart
@@ -110,6 +111,7 @@ class Config:
     def for_checkpoint(self, dataset: Dataset, before: dict[str, Any]) -> dict[str, Any]:
         """A checkpoint remembers how it is to be used. `before` is what the model came with."""
         settings = {key: value for key, value in self.settings().items() if key not in NOT_SHARED}
+        trained_on = {frame.digest for frame in dataset.splits["train"] if self.epochs}
         usage = {
             "classes": dataset.classes,
             "label": dataset.label,
@@ -119,6 +121,7 @@ class Config:
             "pool_bins": self.pool_bins,
             "chosen_classes": list(self.classes),
             "settings": settings,
+            "trained_on": as_text(dataset.seen | trained_on),
         }
         if self.epochs == 0 and before["classes"] is None:  # it keeps its own words and positions
             del usage["classes"]
@@ -220,10 +223,14 @@ def read_config(args: Sequence[str]) -> Config:
 
 
 def inherit(config: Config) -> None:
-    """A checkpoint of ours is trained on as it was trained. Runs of format 1 did not do that."""
-    stored = run_path(config) / "config.json"
+    """A checkpoint of ours is trained on as it was trained. A stored run resumes as it began."""
+
+    def its_rules() -> int:
+        stored = run_path(config) / "config.json"
+        return read_json(stored).get("rules", 1) if stored.is_file() else RULES
+
     saved = Path(find_checkpoint(config.model), "config.json")
-    if stored.is_file() and read_json(stored).get("rules", 1) == 1:
+    if its_rules() == 1:
         return
     checkpoint = read_json(saved) if saved.is_file() else {}
     trained = checkpoint.get("crossvl")
@@ -238,6 +245,8 @@ def inherit(config: Config) -> None:
     is_tiny = checkpoint["text_config"]["d_model"] == demo.WIDTH
     if is_tiny and config.recipe == "strong" and "lr" not in config.given:
         config.lr = TINY["lr"]  # Florence-2's rate would not move it
+    if "classes" not in config.given and its_rules() > 2:
+        config.classes = tuple(trained.get("chosen_classes", ()))
 
 
 def check(config: Config) -> None:

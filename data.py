@@ -12,8 +12,8 @@ import json
 import math
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,18 +27,20 @@ import demo
 from config import Config
 from curriculum import Curriculum, pair_share
 from decode import Vocabulary
+from decode.loading import find_checkpoint
 from model import Batch, to_tokens
 from readers.augment import Augmentation, Variant
-from readers.checks import check_leaks, check_pairs, check_splits, check_views
+from readers.checks import check_classes, check_leaks, check_pairs, check_splits, check_views
 from readers.classes import choose_classes
-from readers.fingerprint import fingerprint
+from readers.fingerprint import digests_in, fingerprint
 from readers.folders import read_folders
 from readers.frames import RULES, SPLITS, Dataset, Frame, by_view
-from readers.holdout import hold_out
+from readers.holdout import hold_out, hold_out_again
 from readers.images import FrameCache
 from readers.tiling import with_tiles
 from readers.words import MAVREC_NAME, clip_of, fold, without_view_words
 from reporting import describe, pictures
+from runtime.checkpoints import recorded_in
 from runtime.cli import Problem, one_line_errors, say
 from runtime.files import refuse_to_overwrite
 from runtime.parallel import LOCAL_RANK, LOCAL_WORLD_SIZE, RANK, WORLD_SIZE, prefetch
@@ -51,21 +53,31 @@ def load_dataset(
     needed: Sequence[str] = SPLITS,
     rules: int = RULES,
     classes: Sequence[str] = (),
+    strict: bool = True,
+    seen: Iterable[int] = (),
+    held_out: dict[str, str] | None = None,
 ) -> Dataset:
-    """One folder, or a ground and an aerial one. `limit` keeps that many frames of each split."""
+    """One folder, or a ground and an aerial one. `limit` keeps that many frames of each split, and
+    `strict` refuses `classes` that the data lacks. A split that it lacks is held out of train,
+    but never from the `seen` images; or it is taken from a run's record, `held_out`."""
     dataset = read_folders([Path(folder) for folder in folders], needed, rules)
-    dataset.rules = rules
+    dataset.seen = set(seen)
     for frames in dataset.splits.values():
         name_moments(frames, without_view_words if rules > 1 else fold)
     first_split = next(iter(dataset.splits.values()), [])
     pairs = find_pairs(first_split)  # train's, if there is one
     on_pairs = check_pairs(first_split, pairs)
-    if dataset.lacking and "train" in dataset.splits:
-        hold_out(dataset, pairs)
-    if classes:
-        choose_classes(dataset, classes)
 
-    dataset.notes += check_leaks(dataset) + check_views(dataset) + on_pairs
+    if rules > 2:
+        choose_classes(dataset, classes, strict)
+    if held_out is not None:
+        hold_out_again(dataset, {split: digests_in(text) for split, text in held_out.items()})
+    elif dataset.lacking and "train" in dataset.splits:
+        hold_out(dataset, pairs)
+    if rules <= 2:  # such a run held out its frames by all of their classes
+        choose_classes(dataset, classes, strict)
+
+    dataset.notes += check_classes(dataset) + check_leaks(dataset) + check_views(dataset) + on_pairs
     if limit:
         dataset.label = f"{dataset.label} [partial: {limit} images a split]".strip()
         for split, frames in dataset.splits.items():
@@ -76,7 +88,16 @@ def load_dataset(
 def load_training_data(config: Config, run: Run) -> Dataset:
     """Refuse data that the method cannot train on, and else say what it holds."""
     folders = config.data or [demo.scenes()]
-    dataset = load_dataset(folders, config.limit, SPLITS, run.rules() or RULES, config.classes)
+    begun = run.begun()
+    dataset = load_dataset(
+        folders,
+        config.limit,
+        rules=begun.get("rules", RULES),
+        classes=config.classes,
+        strict="classes" in config.given,
+        seen=trained_on(config.model, folders),
+        held_out=begun.get("held_out") or None,
+    )
     check_splits(dataset)
     pairs = find_pairs(dataset.splits["train"])
     if config.uses_curriculum and not pairs:
@@ -91,13 +112,21 @@ def load_training_data(config: Config, run: Run) -> Dataset:
     return dataset
 
 
-def load_run_data(run: Run, needed: Sequence[str] = ("val", "test")) -> Dataset:
-    """Some splits of the data that a run was trained on, and of no other."""
+def load_run_data(
+    run: Run, needed: Sequence[str] = ("val", "test"), folders: Sequence[Path | str] = ()
+) -> Dataset:
+    """Some splits of the data that a run was trained on, and of no other. It may have moved to
+    `folders`."""
     config = run.config()
     settings = config["settings"]
-    folders = settings["data"] or [demo.scenes()]
     dataset = load_dataset(
-        folders, settings["limit"], needed, config["rules"], settings.get("classes", ())
+        folders or settings["data"] or [demo.scenes()],
+        settings["limit"],
+        needed,
+        config["rules"],
+        settings.get("classes", ()),
+        strict=False,
+        held_out=config.get("held_out") or None,
     )
     hashes = fingerprint(dataset)
     for part, stored in config["data"].items():
@@ -106,6 +135,32 @@ def load_run_data(run: Run, needed: Sequence[str] = ("val", "test")) -> Dataset:
             advice = "evaluate.py takes other data with --data"
             raise Problem(f"{run.folder}: its {part} data {fault}; {advice}")
     return dataset
+
+
+def trained_on(model: str, folders: Sequence[Path | str]) -> set[int]:
+    """The digests of the images that a checkpoint, or any that it started from, was trained on."""
+    recorded = recorded_in(model)
+    if "trained_on" in recorded or not recorded:
+        return digests_in(recorded.get("trained_on", ""))
+
+    # An earlier release recorded none. Its run's data gives them, where it was or in `folders`.
+    checkpoint = Path(find_checkpoint(model)).resolve()
+    run = Run(checkpoint.parent)
+    with suppress(Problem, OSError):
+        settings = run.config()["settings"]
+        seen = trained_on(settings["model"], folders)
+        if not settings["epochs"]:
+            return seen
+        for place in ((), folders):
+            with suppress(Problem):
+                frames = load_run_data(run, ["train"], place).splits["train"]
+                return seen | {frame.digest for frame in frames}
+        frames = load_dataset(settings["data"], held_out={}).splits.get("train", [])
+        saved = (checkpoint / "config.json").stat().st_mtime
+        say(f"note: the data of {model} has changed, so its older images all count as trained on")
+        return seen | {frame.digest for frame in frames if frame.path.stat().st_mtime <= saved}
+    say(f"note: {model} does not record its training images, so some of them may be scored")
+    return set()
 
 
 # Pairing: a ground frame and an aerial one are a pair if they show the same moment.
@@ -127,7 +182,7 @@ def name_moments(frames: Sequence[Frame], plain: Callable[[str], str]) -> None:
     repeated = {name for (_, name), count in uses.items() if count > 1}
     for frame in others:
         if frame.moment in repeated:
-            frame.moment = f"{clip_of(frame.path)}/{frame.moment}"
+            frame.moment = f"{clip_of(*frame.path.parent.parts)}/{frame.moment}"
 
 
 def find_pairs(frames: Sequence[Frame]) -> list[tuple[int, int]]:

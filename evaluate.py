@@ -27,7 +27,7 @@ from pycocotools.cocoeval import COCOeval
 from tyro.conf import OmitArgPrefixes, Positional
 
 from config import check_tiles
-from data import BatchLoader, load_dataset, load_run_data, subset
+from data import BatchLoader, load_dataset, load_run_data, subset, trained_on
 from decode import Detector, recorded_settings
 from decode.loading import find_checkpoint
 from decode.names import labels_for
@@ -35,10 +35,11 @@ from decode.nms import nms
 from fast import FastDetector
 from model import CrossVL
 from readers import predictions
-from readers.classes import add_learned_classes, choose_as_trained
+from readers.classes import add_learned_classes
 from readers.coco import find_images_for
-from readers.fingerprint import truth_of
+from readers.fingerprint import digests_in, truth_of
 from readers.frames import Dataset, Frame, box_counts, by_view
+from readers.holdout import hold_out_unseen
 from readers.images import FrameCache
 from readers.tiling import with_tiles
 from reporting import explain, matching, terminal
@@ -256,6 +257,10 @@ def evaluate(
     frames = by_view(dataset.splits[split])[view]
     result = score(frames, detections, dataset.classes)
     result["cut_off"] = sum(bool(found.metadata.get("cut_off")) for found in detections)
+    seen = dataset.seen | digests_in(recorded_settings(net.florence).get("trained_on", ""))
+    leaked = sum(frame.digest in seen for frame in frames)
+    if leaked:
+        result["trained_on"] = leaked
     if net.vocabulary.classes is None:
         names = Counter(name for found in detections for name in found.metadata["unmatched"])
         result["unmatched"] = {"boxes": names.total(), "commonest": dict(names.most_common(10))}
@@ -278,7 +283,7 @@ class Options:
 
     checkpoint: Positional[str | None] = None  # an epoch's folder, a run's folder or a hub name
     data: tuple[Path, ...] = ()  # by default a run's own; for --predictions, where images lie
-    split: Literal["train", "val", "test"] = "val"
+    split: Literal["train", "val", "test"] = "val"  # with no splits, all that it has not seen
     view: Literal["aerial", "ground"] | None = None  # by default aerial, or the only view
     predictions: Path | None = None  # COCO results to score; they get no NMS unless --nms
     annotations: Path | None = None  # the COCO ground truth for --predictions
@@ -314,8 +319,16 @@ def score_checkpoint(name: str, options: Options, device: torch.device) -> dict[
     if not options.data and not run.log_file.is_file():
         raise Problem(f"{name}: it is not inside a run, so give --data")
     if options.data:
-        dataset = load_dataset(options.data, needed=[options.split])
-        choose_as_trained(dataset, recorded_settings(net.florence)["chosen_classes"])
+        dataset = load_dataset(
+            options.data,
+            needed=[options.split],
+            classes=recorded_settings(net.florence)["chosen_classes"],
+            strict=False,
+            seen=trained_on(folder, options.data),
+            held_out={},
+        )
+        if options.split in dataset.lacking and "train" in dataset.splits:
+            hold_out_unseen(dataset, options.split)
     else:
         dataset = load_run_data(run, needed=[options.split])
     for note in dataset.notes:

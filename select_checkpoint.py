@@ -151,6 +151,7 @@ def summarize(experiment: Experiment) -> dict[str, Any]:
         "seeds": experiment.seeds,
         "epochs": [result["epoch"] for result in experiment.results],
         "gap": {},
+        "notes": experiment.leaks(),
     }
     for split in first["gap"]:
         summary["gap"][split] = experiment.gap(split)

@@ -83,7 +83,9 @@ def check_classes(dataset: Dataset) -> list[str]:
     for names in spellings.values():
         if len(names) > 1 and not trained.issuperset(names):
             both = " and ".join(map(ascii, names))
-            raise Problem(f"the splits spell one class differently: {both}; use one name")
+            advice = f"merge them, as in --classes {names[0]!r} {f'{names[1]}={names[0]}'!r}"
+            cause = f"the splits spell one class differently: {both}"
+            raise Problem(f"{cause}; {advice}, followed by the other classes to keep")
         if len(names) > 1:
             both = " and ".join(map(repr, names))
             notes.append(f"{both} are separate classes; give them one name if they are the same")
@@ -111,7 +113,7 @@ def check_pairs(frames: Sequence[Frame], pairs: Sequence[tuple[int, int]]) -> li
     examples = []
     for ground, aerial in pairs[:: math.ceil(len(pairs) / 3)]:
         examples.append(f"{'/'.join(frames[ground].parts)} with {'/'.join(frames[aerial].parts)}")
-    if all(has_scene(frames[ground]) for ground, _ in pairs):
+    if all(frames[ground].scene for ground, _ in pairs):
         return [f"pairs share a scene and a frame number, as {examples[0]}"]
 
     notes = [f"pairs share a file name, less any view's word: {'; '.join(examples)}"]
@@ -142,18 +144,13 @@ def check_leaks(dataset: Dataset) -> list[str]:
     return notes
 
 
-def has_scene(frame: Frame) -> bool:
-    """Only a moment like MAVREC's, `scene 5 frame 123`, means the same in every split."""
-    return frame.moment.startswith("scene ")
-
-
 def scenes_of(frames: Sequence[Frame]) -> set[str]:
-    return {frame.moment.split(" frame ")[0] for frame in frames if has_scene(frame)}
+    return {frame.scene for frame in frames} - {""}
 
 
 def shared_frames(earlier: Sequence[Frame], later: Sequence[Frame]) -> list[str]:
     files = {frame.digest: frame.path for frame in earlier}
-    moments = {(frame.view, frame.moment) for frame in earlier if has_scene(frame)}
+    moments = {(frame.view, frame.moment) for frame in earlier if frame.scene}
     names = []
     for frame in later:
         twin = files.get(frame.digest)
@@ -166,11 +163,18 @@ def shared_frames(earlier: Sequence[Frame], later: Sequence[Frame]) -> list[str]
 def check_splits(dataset: Dataset) -> None:
     """What training needs, beyond what scoring does."""
     for split in ("train", "val"):
-        if split not in dataset.splits:
-            advice = f"it needs annotations in a folder or file named `{split}`, and their images"
-            if split in dataset.lacking and "train" in dataset.splits:
-                advice = f"too few images to hold one out, so {advice}"
-            raise Problem(f"{dataset.source}: no {split} split; {advice}")
+        if split in dataset.splits:
+            continue
+        causes = [f"no {split} split was read"]
+        if split in dataset.lacking and "train" in dataset.splits:
+            seen = sum(frame.digest in dataset.seen for frame in dataset.splits["train"])
+            causes.append("too few images can be held out, with most of each class left in train")
+            if seen:
+                causes.append(f"the model was already trained on {seen:,} of them")
+        if dataset.unread:
+            causes.append(f"{first_few(dataset.unread, 3)} may give it, but could not be used")
+        advice = f"it needs annotations in a folder or file named `{split}`, and their images"
+        raise Problem(f"{dataset.source}: {'; '.join(causes)}; {advice}")
     views = by_view(dataset.splits["val"])
     view = min(views)
     if not any(frame.wanted.any() for frame in views[view]):

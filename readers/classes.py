@@ -35,23 +35,35 @@ def class_names(sources: Sequence[Annotations]) -> list[str]:
     return in_alphabetical_order(names)
 
 
-def new_names(choices: Sequence[str], classes: Sequence[str]) -> dict[str, str]:
-    """`car` keeps a class, and `van=car` renames one."""
+def new_names(choices: Sequence[str], classes: Sequence[str], strict: bool) -> dict[str, str]:
+    """`car` keeps a class, and `van=car` renames one. A checkpoint's choices are not `strict`:
+    other data may lack a class, or have it by its new name."""
     names: dict[str, str] = {}
+    absent = []
     for choice in choices:
         old, _, new = choice.rpartition("=")
         if choice in classes or not old:
             old = new = choice
-        if old not in classes:
+        if old not in classes and strict:
             raise Problem(f"--classes: the data has no {old!r}; it has {first_few(classes, 30)}")
-        if not new.strip() or names.setdefault(old, new) != new:
+        if old not in classes:
+            absent.append(new)
+        elif not new.strip() or names.setdefault(old, new) != new:
             raise Problem(f"--classes: give {old!r} one name")
+    for new in absent:
+        if new in classes and new not in names.values():
+            names.setdefault(new, new)
     return names
 
 
-def choose_classes(dataset: Dataset, choices: Sequence[str]) -> None:
+def choose_classes(dataset: Dataset, choices: Sequence[str], strict: bool) -> None:
     """The objects of any other class become background."""
-    names = new_names(choices, dataset.classes)
+    names = new_names(choices, dataset.classes, strict)
+    if not names:
+        return
+    others = [name for name in dataset.classes if name not in names]
+    if others:
+        dataset.notes.append(f"--classes leaves out {first_few(others)}, as background")
     classes = in_alphabetical_order(set(names.values()))
     label_of = {old: classes.index(new) for old, new in names.items()}
     new_labels = np.array([label_of.get(name, -1) for name in dataset.classes])
@@ -67,23 +79,6 @@ def choose_classes(dataset: Dataset, choices: Sequence[str]) -> None:
                 kept.setdefault(new, ids[old])
         dataset.category_ids[part] = kept
     dataset.classes = classes
-
-
-def choose_as_trained(dataset: Dataset, choices: Sequence[str]) -> None:
-    """A checkpoint's choices, for other data. That may lack a class, or have its new name."""
-    usable = {}
-    for choice in choices:
-        old, _, new = choice.rpartition("=")
-        if choice in dataset.classes:
-            usable[choice] = choice
-        elif old in dataset.classes:
-            usable[choice] = new
-    for choice in choices:
-        new = choice.rpartition("=")[2]
-        if new in dataset.classes and new not in usable.values():
-            usable[new] = new
-    if usable:
-        choose_classes(dataset, list(usable))
 
 
 def add_learned_classes(dataset: Dataset, learned: Sequence[str], model: str) -> None:

@@ -1,25 +1,34 @@
-"""Which frames come from one clip, and so are too much alike to count as independent."""
+"""Which frames are too much alike to count as independent: a clip's, and a photo's copies."""
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
-from readers.checks import has_scene
+from scipy.cluster.hierarchy import DisjointSet
+
 from readers.frames import Frame
 from readers.words import clip_of, without_view_words
+
+ROBOFLOW_SUFFIX = re.compile(r"(_[a-z]+)?\.rf\.\w+$")
+# What an augmented copy adds to a name or a folder, as in IMG_7_flipped and aug_2_IMG_7.
+COPY_WORDS = (
+    "aug|augmented|copy|orig|originals?|[hv]?flip|flipped|mirror|mirrored|rot|rotated?|crop|cropped"
+    "|blur|blurred|noise|noisy|bright|brightness|contrast"
+)
+COPY_MARK = re.compile(rf"(?<![a-z])({COPY_WORDS})(?![a-z])([ _-]?\d{{1,3}}(?!\d))?")
 
 
 def folder_name(frame: Frame) -> str:
     """Below the data's root, so that moving the data changes nothing."""
-    return "" if has_scene(frame) else clip_of(Path(*frame.parts))
+    return "" if frame.scene else clip_of(*frame.parts[:-1])
+
+
+def plain_name(frame: Frame) -> str:
+    return ROBOFLOW_SUFFIX.sub("", without_view_words(frame.path.stem))
 
 
 def clip_name(frame: Frame) -> str:
     """MAVREC's scene; or else its name less the frame's number."""
-    if has_scene(frame):
-        return frame.moment.split(" frame ")[0]
-    stem = re.sub(r"(_[a-z]+)?\.rf\.\w+$", "", without_view_words(frame.path.stem))  # Roboflow's
-    return stem.rstrip("0123456789")
+    return frame.scene or plain_name(frame).rstrip("0123456789")
 
 
 def clips_of(frames: Sequence[Frame]) -> list[str]:
@@ -29,3 +38,40 @@ def clips_of(frames: Sequence[Frame]) -> list[str]:
         if len(set(names)) > 1:
             return names
     return [str(number) for number in range(len(frames))]
+
+
+def photo_names(frames: Sequence[Frame]) -> list[tuple[str, ...]]:
+    """A name for each frame, which the augmented copies of one photo share."""
+    names = []
+    for frame in frames:
+        name = plain_name(frame)
+        unmarked = COPY_MARK.sub("", name)
+        if re.search(r"\d", name) and not re.search(r"\d", unmarked):  # crop_12 is no copy of crop
+            unmarked = name
+        folder = COPY_MARK.sub("", folder_name(frame)).strip()
+        names.append((folder, *re.findall(r"[^\W_]+", unmarked)))
+
+    # IMG_7_dark is a copy of IMG_7, if that is there. bus_7 is none of bus.
+    numbered = {name for name in names if name[-1][-1:].isdigit()}
+    originals = []
+    for name in names:
+        starts = (name[:end] for end in range(2, len(name)))
+        originals.append(next((start for start in starts if start in numbered), name))
+    return originals
+
+
+def with_copies(photos: Sequence[list[Frame]]) -> list[list[Frame]]:
+    """Join those that share a file's content or an original. The original comes first."""
+    photos = sorted(photos, key=lambda photo: len(str(photo[0].path)))
+    frames = [frame for photo in photos for frame in photo]
+    numbers = [number for number, photo in enumerate(photos) for _ in photo]
+    joined = DisjointSet(numbers)
+    first_with: dict[object, int] = {}
+    for number, frame, name in zip(numbers, frames, photo_names(frames), strict=True):
+        for shared in (frame.digest, name):
+            joined.merge(number, first_with.setdefault(shared, number))
+
+    groups = []
+    for subset in joined.subsets():
+        groups.append([frame for number in sorted(subset) for frame in photos[number]])
+    return groups

@@ -1,8 +1,9 @@
-"""What a run's config.json says of its data, so that it never resumes on other data."""
+"""What a run records of its data, so that it never resumes on other data, and is never scored on
+what it was trained on."""
 
 import hashlib
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,15 @@ def truth_of(frames: Sequence[Frame]) -> dict[str, str]:
     }
 
 
+def as_text(digests: Iterable[int]) -> str:
+    """Images' digests as one string, which takes one line of a config.json."""
+    return " ".join(f"{digest:x}" for digest in sorted(digests))
+
+
+def digests_in(text: str) -> set[int]:
+    return {int(digest, 16) for digest in text.split()}
+
+
 def data_record(dataset: Dataset) -> dict[str, Any]:
     return {
         "rules": dataset.rules,
@@ -45,4 +55,5 @@ def data_record(dataset: Dataset) -> dict[str, Any]:
         "mavrec": all(MAVREC_NAME.search(frame.name) for frame in dataset.frames()),
         "classes": dataset.classes,
         "data": fingerprint(dataset),
+        "held_out": {split: as_text(digests) for split, digests in dataset.held_out.items()},
     }

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from readers.box_checks import check_boxes, check_sizes, clip_boxes
-from readers.checks import check_classes, check_images
+from readers.checks import check_images
 from readers.classes import class_names
 from readers.coco import find_coco
 from readers.frames import RULES, SPLITS, Annotations, Dataset
@@ -28,7 +28,7 @@ def read_folders(
     roots: Sequence[Path], needed: Collection[str] = SPLITS, rules: int = RULES
 ) -> Dataset:
     """Only the images of the `needed` splits are opened, so the others' may be absent."""
-    dataset = Dataset([], {}, {}, source=" ".join(map(str, roots)))
+    dataset = Dataset([], {}, {}, source=" ".join(map(str, roots)), rules=rules)
     sources: list[Annotations] = []
     for root, view in zip(roots, views_of_roots(roots), strict=True):
         tree = Tree(root)
@@ -56,7 +56,6 @@ def read_folders(
     dataset.notes += check_frames(sources, rules)
     for annotations in sources:
         add_frames(dataset, str(annotations.split), annotations)
-    dataset.notes += check_classes(dataset)
     return dataset
 
 

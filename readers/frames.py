@@ -10,7 +10,7 @@ import numpy as np
 from decode.tiles import WHOLE, Window
 
 SPLITS = ("train", "val", "test")
-RULES = 2  # of reading; a run records them, and its data is always read by those it began with
+RULES = 3  # of reading; a run records them, and its data is always read by those it began with
 MAX_BOXES = 10_000  # in one image
 FRACTIONS = (1, 1)  # the size of a frame whose boxes are fractions, until its file is opened
 NONE = np.empty(0)
@@ -34,7 +34,7 @@ class Frame:
     apply_exif: bool = False  # whether to rotate the pixels as the file says
     sideways: bool = False  # whether that would be a quarter turn
     file_size: tuple[float, float] = (0, 0)  # of the pixels that are used
-    digest: int = 0  # of the image file
+    digest: int = 0  # of the image file's content, by which a model knows what it was trained on
     crop: Window = WHOLE  # the part of the file that is meant
     difficult: np.ndarray = field(default_factory=lambda: NONE)  # [n]; neither a hit nor a miss
     ignored: np.ndarray = field(default_factory=lambda: NONE)  # [m, 4], unlabelled regions
@@ -46,6 +46,11 @@ class Frame:
         self.signature = zlib.crc32(self.boxes.tobytes())
         if self.difficult is NONE:
             self.difficult = np.zeros(len(self.boxes), dtype=bool)
+
+    @property
+    def scene(self) -> str:
+        """Only a moment like MAVREC's, `scene 5 frame 123`, means the same in every split."""
+        return self.moment.split(" frame ")[0] if self.moment.startswith("scene ") else ""
 
     @property
     def wanted(self) -> np.ndarray:
@@ -103,6 +108,9 @@ class Dataset:
     notes: list[str] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)  # all that it was read from
     lacking: set[str] = field(default_factory=set)  # the splits that were not given at all
+    unread: list[Path] = field(default_factory=list)  # files that may give one of those
+    held_out: dict[str, set[int]] = field(default_factory=dict)  # the digests that we gave each
+    seen: set[int] = field(default_factory=set)  # those of the starting model's training images
     rules: int = RULES  # by which it was read
 
     def frames(self) -> list[Frame]:

@@ -1,89 +1,139 @@
-"""Validation and test frames for data that comes without. They depend on the files' names and
-classes alone, so every seed and method gets the same ones."""
+"""Validation and test frames for data that comes without. No seed or method changes them."""
 
 import re
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from readers.clips import clip_name, folder_name
+from readers.clips import clip_name, folder_name, photo_names, with_copies
 from readers.frames import SPLITS, Dataset, Frame
-from runtime.cli import first_few
+from runtime.cli import Problem, first_few
 
-SHARE = 0.15  # of the frames, for each split
-FEWEST = 10  # moments from which any are held out
-STRETCHES = 20  # into which a single clip is cut
+FRACTION = 0.15  # of the frames, for each split
+FEWEST = 10  # images or pairs from which any are held out
+STRETCHES = 20  # into which a clip is cut
 
-Groups = dict[str, list[Frame]]  # frames that stay together, by name
+Groups = dict[str, list[Frame]]  # frames that stay in one split, by name
 
 
-def natural_order(moment: list[Frame]) -> str:
-    text = f"{folder_name(moment[0])} {moment[0].moment}"
+def hold_out(dataset: Dataset, pairs: Sequence[tuple[int, int]]) -> None:
+    """Take the splits that it lacks from train, whose `pairs` these are."""
+    frames = dataset.splits["train"]
+    photos = [[frames[ground], frames[aerial]] for ground, aerial in pairs]
+    paired = {index for pair in pairs for index in pair}
+    photos += [[frame] for index, frame in enumerate(frames) if index not in paired]
+    if len(photos) < FEWEST:
+        return
+    if dataset.rules > 2:
+        photos = with_copies(photos)
+
+    for how, groups in groupings(photos, dataset.rules).items():
+        chosen = choose(groups, dataset)
+        for split, held in chosen.items():
+            move(dataset, split, held)
+            names = first_few([frame.name for frame in dataset.splits[split]], 3)
+            count = f"{len(held):,} images are held out of train {how}"
+            dataset.notes.append(f"no {split} split was read, so {count}: {names}")
+        if chosen:
+            return
+
+
+def natural_order(photo: list[Frame]) -> str:
+    text = f"{folder_name(photo[0])} {photo[0].moment}"
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), text)
 
 
-def groupings(moments: list[list[Frame]]) -> dict[str, Groups]:
-    """The ways to part the frames, with the one that lets least leak first."""
+def groupings(photos: list[list[Frame]], rules: int) -> dict[str, Groups]:
+    """The ways to divide the frames, with the one that leaks least first."""
     folders: Groups = defaultdict(list)
     clips: Groups = defaultdict(list)
+    singles: Groups = defaultdict(list)
+    sequences = defaultdict(list)
+    for photo in sorted(photos, key=natural_order):
+        folder, clip = folder_name(photo[0]), clip_name(photo[0])
+        folders[folder] += photo
+        clips[clip] += photo
+        singles[natural_order(photo)] += photo
+        sequences[(folder, clip) if rules > 2 else ()].append(photo)
+
+    # A stretch takes the same part of every clip, so it has some of bus_* and some of car_*.
     stretches: Groups = defaultdict(list)
-    for number, moment in enumerate(sorted(moments, key=natural_order)):
-        folders[folder_name(moment[0])] += moment
-        clips[clip_name(moment[0])] += moment
-        stretches[f"stretch {number * STRETCHES // len(moments) + 1}"] += moment
-    return {"folders": folders, "clips, by name": clips, "stretches of neighbours": stretches}
+    for sequence in sequences.values():
+        for number, photo in enumerate(sequence):
+            stretches[f"stretch {number * STRETCHES // len(sequence) + 1}"] += photo
+    return {
+        "as whole folders": folders,
+        "as whole clips": clips,
+        "in stretches of neighbours": stretches,
+        "one by one": singles,
+    }
 
 
 def classes_in(frames: Sequence[Frame]) -> Counter[int]:
     return Counter(label for frame in frames for label in frame.labels[frame.wanted].tolist())
 
 
-def choose(groups: Groups, splits: Sequence[str]) -> dict[str, list[str]]:
-    """Each split's groups, or nothing. Train keeps a third of the frames, and every class."""
-    total = left = sum(map(len, groups.values()))
-    counts = {name: classes_in(frames) for name, frames in groups.items()}
-    in_train = classes_in([frame for frames in groups.values() for frame in frames])
+def choose(groups: Groups, dataset: Dataset) -> Groups:
+    """Each lacking split's frames, or nothing. Train keeps most frames, most boxes of each class,
+    and every group of which the starting model was trained on a frame."""
+    total = left = len(dataset.splits["train"])
+    in_train = classes_in(dataset.splits["train"])
+    seen = dataset.seen
+    fewest_frames: float = total // 2 + 1
+    fewest_boxes = {label: count // 2 + 1 for label, count in in_train.items()}
+    if dataset.rules < 3:  # a stored run keeps the frames that it held out
+        seen, fewest_frames, fewest_boxes = set(), total / 3, dict.fromkeys(in_train, 1)
 
     def small_first_then_scattered(name: str) -> tuple[float, int]:
-        return max(len(groups[name]), SHARE * total), zlib.crc32(ascii(name).encode())
+        return max(len(groups[name]), FRACTION * total), zlib.crc32(ascii(name).encode())
 
-    chosen: dict[str, list[str]] = {split: [] for split in splits}
-    sizes = dict.fromkeys(splits, 0)
+    chosen: Groups = {split: [] for split in SPLITS if split in dataset.lacking}
     for name in sorted(groups, key=small_first_then_scattered):
-        split, size = min(splits, key=lambda split: sizes[split]), len(groups[name])
-        if sizes[split] >= SHARE * total:
+        smallest = min(chosen.values(), key=len)
+        if len(smallest) >= FRACTION * total:
             break
-        ends_a_class = any(in_train[label] == count for label, count in counts[name].items())
-        if 3 * (left - size) >= total and not ends_a_class and (counts[name] or chosen[split]):
-            chosen[split].append(name)
-            sizes[split] += size
-            left -= size
-            in_train.subtract(counts[name])
-    return chosen if min(sizes.values()) >= SHARE * total / 3 else {}
+        group, boxes = groups[name], classes_in(groups[name])
+        if any(frame.digest in seen for frame in group):
+            continue
+        if any(in_train[label] - boxes[label] < fewest_boxes[label] for label in boxes):
+            continue
+        if left - len(group) >= fewest_frames and (boxes or smallest):  # a split needs a box
+            smallest += group
+            left -= len(group)
+            in_train.subtract(boxes)
+
+    unseen = sum(frame.digest not in seen for frame in dataset.splits["train"])
+    return chosen if min(map(len, chosen.values())) >= max(FRACTION * unseen / 3, 1) else {}
 
 
-def hold_out(dataset: Dataset, pairs: Sequence[tuple[int, int]]) -> None:
-    """Take the splits that it lacks from train, whose `pairs` these are."""
+def move(dataset: Dataset, split: str, held: Sequence[Frame]) -> None:
+    frames, ids = dataset.splits["train"], set(map(id, held))
+    dataset.splits["train"] = [frame for frame in frames if id(frame) not in ids]
+    dataset.splits[split] = [frame for frame in frames if id(frame) in ids]
+    dataset.splits = {name: dataset.splits[name] for name in SPLITS if dataset.splits.get(name)}
+    if dataset.rules > 2:  # earlier ones could part two copies of a file
+        dataset.held_out[split] = {frame.digest for frame in held}
+    for frame in held:
+        dataset.category_ids[split, frame.view] = dataset.category_ids["train", frame.view]
+
+
+def hold_out_again(dataset: Dataset, held_out: dict[str, set[int]]) -> None:
+    """The images that a run recorded, whatever has been added to their folder since."""
+    for split, digests in held_out.items():
+        held = [frame for frame in dataset.splits.get("train", []) if frame.digest in digests]
+        if held and split in dataset.lacking:
+            move(dataset, split, held)
+
+
+def hold_out_unseen(dataset: Dataset, split: str) -> None:
+    """To score a model: all of train but the photos that it was trained on, and their copies."""
     frames = dataset.splits["train"]
-    moments = [[frames[ground], frames[aerial]] for ground, aerial in pairs]
-    paired = {index for pair in pairs for index in pair}
-    moments += [[frame] for index, frame in enumerate(frames) if index not in paired]
-    if len(moments) < FEWEST:
-        return
-
-    splits = [split for split in SPLITS if split in dataset.lacking]
-    for how, groups in groupings(moments).items():
-        chosen = choose(groups, splits)
-        for split, names in chosen.items():
-            held = {id(frame) for name in names for frame in groups[name]}
-            dataset.splits[split] = [frame for frame in frames if id(frame) in held]
-            frames = [frame for frame in frames if id(frame) not in held]
-            for frame in dataset.splits[split]:
-                dataset.category_ids[split, frame.view] = dataset.category_ids["train", frame.view]
-            note = f"there is no {split} split, so {len(held):,} images are held out of train"
-            shown = [name or "(unnamed)" for name in sorted(names)]
-            dataset.notes.append(f"{note} as whole {how}: {first_few(shown, 3)}")
-        if chosen:
-            break
-    dataset.splits["train"] = frames
-    dataset.splits = {split: dataset.splits[split] for split in SPLITS if split in dataset.splits}
+    names = dict(zip(map(id, frames), photo_names(frames), strict=True))
+    seen = {(frame.view, names[id(frame)]) for frame in frames if frame.digest in dataset.seen}
+    unseen = [frame for frame in frames if (frame.view, names[id(frame)]) not in seen]
+    if not unseen:
+        cause = f"the model was trained on all of its {len(frames):,} images"
+        raise Problem(f"{dataset.source}: {cause}; to score it on them anyway, give --split train")
+    move(dataset, split, unseen)
+    count = f"{len(unseen):,} of {len(frames):,} images that the model was not trained on"
+    dataset.notes.append(f"no {split} split was read, so the {count} are scored")

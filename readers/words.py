@@ -85,9 +85,10 @@ def split_of_root(root: Path) -> str | None:
     return SPLIT_WORDS.get(root.parent.name.lower())
 
 
-def clip_of(image: Path) -> str:
-    """The nearest folder that says more than a view or `images`, without its view word."""
-    for folder in reversed(image.parent.parts):
+@cache
+def clip_of(*folders: str) -> str:
+    """The innermost folder that says more than a view or `images`, without its view word."""
+    for folder in reversed(folders):
         words = re.findall(r"[^\W_]+", fold(folder))
         words = [word for word in words if word not in VIEW_WORDS and word not in FILLER_WORDS]
         if words:

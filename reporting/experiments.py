@@ -10,9 +10,10 @@ import supervision as sv
 
 from decode.loading import find_checkpoint
 from readers.coco_file import Labels
+from readers.fingerprint import truth_of
 from readers.frames import Dataset, by_view
 from readers.predictions import read_predictions
-from runtime.cli import two_decimals
+from runtime.cli import Problem, two_decimals
 from runtime.files import read_json
 from runtime.run_folder import Run
 
@@ -37,6 +38,16 @@ class Mean:
         if self.std is None:
             return two_decimals(self.mean)
         return f"{self.mean:.2f} ± {self.std:.2f}"
+
+
+def leaks(results: dict[str, dict[str, Any]]) -> list[str]:
+    """A sentence for each of these figures that counts images on which its model was trained."""
+    lines = []
+    for name, result in results.items():
+        if "trained_on" in result:
+            count = f"{result['trained_on']:,} of its {result['images']:,} images"
+            lines.append(f"{name}: the model was trained on {count}, which flatters its mAP")
+    return lines
 
 
 class Experiment:
@@ -68,6 +79,13 @@ class Experiment:
             means[kind] = {key: self.mean(split, view, key, kind) for key in FIGURES}
         return means
 
+    def leaks(self) -> list[str]:
+        """Its runs share their data and starting weights, so the first speaks for all."""
+        first, figures = self.results[0], {}
+        for split in first["gap"]:
+            figures |= {f"{split} {view}": each for view, each in first[split].items()}
+        return leaks(figures)
+
     def gap(self, split: str) -> Mean:
         return Mean.of([result["gap"][split] for result in self.results])
 
@@ -77,6 +95,9 @@ def stored_predictions(
 ) -> list[sv.Detections]:
     """For each of that view's frames, with the data set's labels."""
     file = checkpoint / "scores" / f"{split}-{view}.predictions.json"
+    frames = by_view(dataset.splits[split])[view]
+    if read_json(file.with_name(f"{split}-{view}.json"))["truth"] != truth_of(frames)["truth"]:
+        raise Problem(f"{file}: the images have other ids now, as when more have been added")
     ids = dataset.category_ids[split, view]
     listed = [{"id": ids.get(name, f"no id for {name}"), "name": name} for name in dataset.classes]
-    return read_predictions(file, by_view(dataset.splits[split])[view], Labels(listed))
+    return read_predictions(file, frames, Labels(listed))

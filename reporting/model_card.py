@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from config import non_default_settings
-from reporting.experiments import KINDS
+from reporting.experiments import KINDS, leaks
 from reporting.tables import Table, escape_markdown
 from runtime.files import read_json, write_text
 from runtime.run_folder import Run
@@ -30,7 +30,7 @@ detections = detector(["street.jpg"])[0]
 
 
 def figures(checkpoint: Path) -> str:
-    rows = []
+    rows, notes = [], []
     for split in ("val", "test"):
         for view in ("aerial", "ground", "main"):
             file = checkpoint / "scores" / f"{split}-{view}.json"
@@ -38,11 +38,12 @@ def figures(checkpoint: Path) -> str:
                 result = read_json(file)
                 means = [result[kind][key] for kind in KINDS for key in ("mAP", "mAP50")]
                 rows.append([f"{split} {view}", result["images"], *means])
+                notes += leaks({f"On {split} {view}": result})
     if not rows:
         return "It has not been scored."
     header = ["", "images", "paper mAP", "paper mAP50", "scored mAP", "scored mAP50"]
     legend = "In percent. `paper` gives every box the same score, and `scored` ranks by confidence."
-    return f"{Table(header, rows).markdown()}\n\n{legend}"
+    return "\n\n".join([Table(header, rows).markdown(), legend, *notes])
 
 
 def write(run: Run, epoch: int) -> None:

@@ -79,6 +79,9 @@ class Page:
         listed = ", ".join(f"{key}={value}" for key, value in shared.items())
         self.paragraphs.append("## " + escape_markdown(title))
         self.paragraphs.append(escape_markdown(f"Settings: {listed}."))
+        for experiment in study.experiments:
+            for leak in experiment.leaks():
+                self.paragraphs.append(escape_markdown(f"{study.names[experiment]}, on {leak}."))
 
         hashes = {run.config()["code_hash"] for each in study.experiments for run in each.runs}
         if len(hashes) > 1:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from reporting import diagnosis
-from reporting.experiments import FIGURES, KINDS
+from reporting.experiments import FIGURES, KINDS, leaks
 from runtime.cli import first_few, say, table, two_decimals
 from runtime.files import read_json
 from runtime.parallel import WORLD_SIZE
@@ -56,6 +56,7 @@ def score_table(results: Results) -> str:
 def score_notes(results: Results) -> list[str]:
     notes = []
     for name, result in results.items():
+        notes += [f"note: {line}" for line in leaks({name: result})]
         if result.get("cut_off"):
             share = f"{result['cut_off']} of {result['images']}"
             notes.append(f"note: {name}: {share} outputs were cut off at the length limit")
@@ -100,7 +101,7 @@ def run_result(run: Run) -> str:
         if gap is not None:
             lines.append(f"{split} gap, ground - aerial: {gap:+.2f} mAP")
     if "test" not in result:
-        lines.append("note: there is no test split, so these are the figures that chose the epoch")
+        lines.append("note: no test split was read, so these are the figures that chose the epoch")
     lines += score_notes(scores)
     min_steps = run.config()["settings"].get("min_steps", 0)
     lines += diagnosis.notes(run.read_log(), result, min_steps)
@@ -120,4 +121,5 @@ def experiment_summary(summary: dict[str, Any]) -> str:
     for run, epoch in zip(summary["runs"], summary["epochs"], strict=True):
         chosen.append(f"{run} (epoch {epoch})")
     title = f"{summary['label']} {summary['method']}, n = {len(summary['seeds'])}".strip()
-    return f"{title}: {', '.join(chosen)}\n{table(rows)}"
+    notes = [f"note: {line}" for line in summary["notes"]]
+    return "\n".join([f"{title}: {', '.join(chosen)}", table(rows), *notes])

@@ -6,16 +6,17 @@ layer of `CrossVL` in added.safetensors. `net` is always a `CrossVL`.
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import hf_hub_download
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from decode.loading import find_checkpoint, quiet_transformers, recorded_settings
+from decode.loading import REVISIONS, find_checkpoint, quiet_transformers, recorded_settings
 from runtime import probe
 from runtime.cli import Problem, first_few, say
 from runtime.code_hash import CODE_HASH
@@ -34,6 +35,16 @@ def fingerprint(name: str) -> str:
         with path.open("rb") as file:
             digests.append(hashlib.file_digest(file, "sha256").hexdigest()[:16])
     return " ".join(digests)
+
+
+def recorded_in(name: str) -> dict[str, Any]:
+    """What train.py wrote into a checkpoint's config.json, without loading its weights."""
+    folder = Path(find_checkpoint(name))
+    file = folder / "config.json"
+    if not folder.parent.is_dir() and name not in REVISIONS:
+        with suppress(Exception):  # loading the model then says what is wrong
+            file = Path(hf_hub_download(name, file.name))
+    return read_json(file).get("crossvl", {}) if file.is_file() else {}
 
 
 def tensors_of(module: Any) -> dict[str, Tensor]:

@@ -85,11 +85,11 @@ class Run:
     def own_files(self) -> list[Path]:
         return [self.config_file, self.log_file, self.state_file, self.result_file]
 
-    def rules(self) -> int | None:
-        """By which its data is read, if it has begun."""
+    def begun(self) -> dict[str, Any]:
+        """Its config.json, or nothing if it has not begun."""
         with suppress(Problem):
-            return self.config()["rules"]
-        return None
+            return self.config()
+        return {}
 
     def read_log(self) -> list[dict[str, Any]]:
         """Its whole lines. A copy or a full disk may have cut one."""

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import call, refusal, save_json, steps_of, train, weights_of
+from helpers import call, refusal, save_json, steps_of, train, weights_of, write_split
 
 import train as train_script
 from config import FLORENCE, defining_settings, read_config, run_path
@@ -69,6 +69,25 @@ def test_classes_are_kept_renamed_and_merged(scenes, tmp_path):
         assert json.loads(call("evaluate", tmp_path / "run", "--json", *data)) == stored
     whole = load_dataset([scenes]).splits["val"][0]
     assert whole.label_signature != load_dataset([scenes], classes=choices).splits["val"][0].label_signature
+
+
+def test_classes_mend_two_spellings_and_a_run_that_trains_on_keeps_them(tmp_path):
+    write_split(tmp_path / "a/train", classes=["car", "Person", "tree"])
+    write_split(tmp_path / "a/val", classes=["Car", "Person"])
+    assert "--classes 'Car' 'car=Car'" in refusal(call, "data", tmp_path / "a")
+    flags = ["--method", "cpa", "--epochs", 1]
+    train(tmp_path / "a", tmp_path / "first", *flags, "--classes", "car", "Car=car", "Person=people")
+    assert json.loads(call("evaluate", tmp_path / "first", "--data", tmp_path / "a", "--json"))["images"] == 2
+
+    for split in ("train", "val"):  # labelled by the first model, and so with its names
+        write_split(tmp_path / "b" / split, classes=["car", "people", "tree"])
+    for name, data, more in (("same", "a", []), ("next", "b", []), ("all", "b", ["--classes"])):
+        train(tmp_path / data, tmp_path / name, *flags, "--model", tmp_path / "first", *more)
+        assert Run(tmp_path / name).config()["classes"] == ["car", "people", "tree"][: 2 + len(more)]
+        assert json.loads(call("evaluate", tmp_path / name, "--json")) == Run(tmp_path / name).result()["val"]["main"]
+
+    save_json(tmp_path / "stored/config.json", {"format": 2, "rules": 2})
+    assert not read_config(["--model", str(tmp_path / "first"), "--out", str(tmp_path / "stored")]).classes
 
 
 def test_a_run_is_trained_on_as_it_was_trained(scenes, tmp_path):

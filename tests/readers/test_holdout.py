@@ -1,10 +1,15 @@
+import json
 import shutil
 
+import numpy as np
 import pytest
-from helpers import refusal, save_image, train, write_split
+from helpers import call, refusal, save_image, train, write_split
 
-from data import find_pairs, load_dataset
+from data import find_pairs, load_dataset, load_run_data
 from readers.fingerprint import fingerprint
+from readers.frames import box_counts
+from reporting.experiments import stored_predictions
+from runtime.cli import Problem
 from runtime.run_folder import Run
 
 NAMES = {
@@ -57,6 +62,113 @@ def test_a_validation_split_that_is_not_downloaded_is_not_replaced(tmp_path):
     assert "no val split" in refusal(train, tmp_path / "data", tmp_path / "run", "--method", "cpa")
 
 
-def test_a_clip_whose_frames_are_only_numbered_shows_in_the_note(tmp_path):
-    write_split(tmp_path / "train", ["1.png", "2.png", *(f"road_{number}.png" for number in range(10))])
-    assert any(note.endswith("by name: (unnamed)") for note in load_dataset([tmp_path]).notes)
+def test_the_note_gives_the_names_of_files(tmp_path):
+    write_split(tmp_path / "train", ["1.png", "2.png", *(f"Road_{number}.png" for number in range(10, 20))])
+    assert any(note.endswith("as whole clips: 1.png, 2.png") for note in load_dataset([tmp_path]).notes)
+
+
+def write_photos(root, labels, seeds=None):
+    """`labels` has each file's classes, a letter for each box."""
+    for number, (name, classes) in enumerate(labels.items()):
+        save_image(root / f"{name}.png", seed=seeds[name] if seeds else list(name.encode()))
+        rows = [f"{'abcd'.index(letter)} .5 .5 .{2 + number % 5} .2\n" for letter in classes]
+        (root / f"{name}.txt").write_text("".join(rows))
+    (root / "classes.txt").write_text("a\nb\nc\nd")
+    return root
+
+
+@pytest.mark.parametrize("pattern", ["{kind}_{number}", "{kind}/{number}", "{number}{kind}", "{kind}{kind} ({number})"])
+@pytest.mark.parametrize("seed", range(3))
+def test_train_keeps_most_of_each_class_however_the_files_are_named(tmp_path, pattern, seed):
+    rng, labels = np.random.default_rng(seed), {}
+    for kind in "abcd":
+        for number in range(rng.integers(15, 40)):
+            labels[pattern.format(kind=kind, number=number)] = kind + ("abcd" if number == 7 else "")
+    loaded = load_dataset([write_photos(tmp_path, labels)])
+    assert list(loaded.splits) == ["train", "val", "test"] and len(loaded.frames()) == len(labels)
+    assert (2 * box_counts(loaded.splits["train"], 4) > box_counts(loaded.frames(), 4)).all()
+
+
+@pytest.mark.parametrize(
+    "copies",
+    [
+        ["IMG_{}_jpg.rf.0a1b", "IMG_{}_jpg.rf.77ff", "IMG_{}_jpg.rf.c3d4"],
+        ["IMG_{}", "IMG_{}_dark", "IMG_{} (1)"],
+        ["IMG_{}_aug1", "IMG_{}_aug2", "IMG_{}-flipped"],
+        ["IMG_{}", "aug_0_IMG_{}", "rot90_IMG_{}"],
+        ["original/IMG_{}", "flipped/IMG_{}", "augmented/IMG_{}_2"],
+    ],
+)
+def test_a_photos_augmented_copies_stay_together(tmp_path, copies):
+    photo_of = {pattern.format(number): number for pattern in copies for number in range(100, 127)}
+    splits = load_dataset([write_photos(tmp_path, dict.fromkeys(photo_of, "a"))]).splits
+    photos = [{photo_of[frame.name.removesuffix(".png")] for frame in frames} for frames in splits.values()]
+    assert len(photos) == 3 and sum(map(len, photos)) == 27
+
+
+@pytest.mark.parametrize("name", ["crop_{}", "image ({})", "bus_{}"])
+def test_numbered_photos_are_no_copies_of_each_other(tmp_path, name):
+    names = [name.format(number) for number in range(19)] + [name[:-3].strip(" (_")]
+    splits = load_dataset([write_photos(tmp_path, dict.fromkeys(names, "a"))]).splits
+    assert [len(frames) for frames in splits.values()] == [14, 3, 3]
+
+
+def test_one_file_under_two_names_is_in_one_split(tmp_path):
+    seeds = {f"{word}{number}": number * step % 23 for word, step in (("x", 1), ("y", 5)) for number in range(23)}
+    splits = load_dataset([write_photos(tmp_path, dict.fromkeys(seeds, "a"), seeds)]).splits
+    assert len(splits) == 3 and sum(len({frame.digest for frame in frames}) for frames in splits.values()) == 23
+
+
+def test_the_classes_are_chosen_before_the_frames(tmp_path):
+    labels = {f"{clip}_{number}": "ab" if clip in "pq" else "a" for clip in "pqrstuvwxyz" for number in range(20)}
+    splits = load_dataset([write_photos(tmp_path, labels)], classes=["b"]).splits
+    assert [box_counts(frames, 1)[0] for frames in splits.values()] == [28, 6, 6]
+
+
+def digests(frames):
+    return {frame.digest for frame in frames}
+
+
+def test_no_model_of_a_chain_is_scored_on_what_one_before_it_was_trained_on(tmp_path):
+    data, model, trained = tmp_path / "data", "tiny", set()
+    for generation in range(3):  # the photos are renamed each time, and the runs before are deleted
+        shutil.rmtree(data, ignore_errors=True)
+        seeds = {f"shot{generation}_{n * 7 % 61}": n for n in range(20 * generation + 20)}
+        write_photos(data, dict.fromkeys(seeds, "ab"), seeds)
+        if generation:
+            unseen = len(seeds) - len(trained)
+            for split in ("val", "test"):
+                scored = json.loads(call("evaluate", model, "--data", data, "--split", split, "--json"))
+                assert scored["images"] == unseen and "trained_on" not in scored
+
+        run = Run(tmp_path / f"run{generation}")
+        train(data, run.folder, "--method", "cpa", "--epochs", 1, "--model", model)
+        shutil.rmtree(model, ignore_errors=True)
+        splits = load_run_data(run).splits
+        assert len(splits["val"]) >= 3 and not trained & digests(splits["val"] + splits["test"])
+        trained |= digests(splits["train"])
+        model = shutil.copytree(run.checkpoint(1), tmp_path / f"model{generation}")
+
+    write_photos(data, {f"late_{number}": "ab" for number in range(9)})
+    assert digests(load_run_data(run).splits["val"]) == digests(splits["val"])
+    assert json.loads(call("evaluate", run.folder, "--json"))["paper"] == run.result()["val"]["main"]["paper"]
+    with pytest.raises(Problem, match="other ids"):
+        stored_predictions(run.checkpoint(1), load_run_data(run), "val", "main")
+
+
+def test_a_declared_split_with_training_images_says_how_many(finished_run, scenes, tmp_path, capsys):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    for number in range(2):
+        shutil.copy(data / f"train/aerial/train_0000{number}.png", data / f"val/aerial/val_0000{number}.png")
+    assert json.loads(call("evaluate", finished_run, "--data", data, "--json"))["trained_on"] == 2
+    said = "trained on 2 of its 3 images"
+    assert said in capsys.readouterr().err and said in train(data, tmp_path / "runs/a", "--epochs", 1)
+    assert said in call("select_checkpoint", tmp_path / "runs/a")
+    call("report", tmp_path / "runs")
+    assert all(said in (tmp_path / "runs" / name).read_text("utf-8") for name in ("report.md", "a/epoch-01/README.md"))
+
+
+def test_a_folder_that_the_model_was_trained_on_whole_is_refused(finished_run, scenes, tmp_path):
+    data = shutil.copytree(scenes / "train", tmp_path / "photos")
+    assert "trained on all of its 18" in refusal(call, "evaluate", finished_run, "--data", data)
+    assert "already trained on 18" in refusal(train, data, tmp_path / "run", "--model", finished_run)

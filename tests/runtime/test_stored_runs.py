@@ -2,17 +2,18 @@
 
 import csv
 import json
+import os
 import shutil
 import tarfile
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, call
+from helpers import ROOT, call, save_image
 from safetensors.torch import load_file
 
 from config import read_config, run_path
-from data import BatchLoader, load_run_data
+from data import BatchLoader, load_dataset, load_run_data, trained_on
 from decode import Detector
 from model import CrossVL
 from reporting import routing_analysis
@@ -158,3 +159,20 @@ def test_format_2_resumes_by_the_same_command_with_the_losses_that_its_own_code_
 def test_a_stored_run_keeps_a_flag_that_does_nothing(store_2):
     flags = arguments(store_2, "--method cpa --single-path --epochs 1 --t1 0.1")
     assert "selected epoch 1" in call("train", *flags, "--out", store_2 / "others/single-path")
+
+
+def test_a_checkpoint_that_recorded_no_training_images_gets_them_from_its_runs_data(store, capsys):
+    run, data = Run(store / "finished/both-42"), store / "scenes"
+    images = {frame.digest for frame in load_dataset([data]).splits["train"]}
+    assert trained_on(str(run.folder), []) == images
+    moved = shutil.move(data, store / "moved")
+    assert trained_on(str(run.folder), [moved]) == images and not capsys.readouterr().err
+    assert not trained_on(str(run.folder), []) and "does not record" in capsys.readouterr().err
+
+    shutil.move(moved, data)
+    for file in data.rglob("*.png"):
+        os.utime(file, (0, 0))
+    frame = load_dataset([data]).splits["train"][0]
+    save_image(frame.path, tuple(map(int, frame.size)))
+    unchanged = {frame.digest for frame in load_dataset([data]).splits["train"][1:]}
+    assert trained_on(str(run.folder), []) == unchanged and "has changed" in capsys.readouterr().err
