@@ -111,7 +111,7 @@ class Config:
     def for_checkpoint(self, dataset: Dataset, before: dict[str, Any]) -> dict[str, Any]:
         """A checkpoint remembers how it is to be used. `before` is what the model came with."""
         settings = {key: value for key, value in self.settings().items() if key not in NOT_SHARED}
-        trained_on = {frame.digest for frame in dataset.splits["train"] if self.epochs}
+        trained_on = {frame.origin for frame in dataset.splits["train"] if self.epochs}
         usage = {
             "classes": dataset.classes,
             "label": dataset.label,

@@ -1,11 +1,11 @@
-"""Frames -> pairs -> batches. As a command, say what training would see in a data set.
+"""COCO -> frames -> pairs -> batches. As a command, say what training would see in a data set.
 
     python data.py MAVREC
     python data.py GROUND_DIR AERIAL_DIR --sheet pairs.png
-    python data.py DIR --json
+    python data.py DIR --export OUT    # the same frames and splits as COCO, for other detectors
 
-readers/ finds, reads and checks the files, and gives each `Frame` its boxes and its view.
-curriculum.py decides which images share a step.
+readers/ turns any format into COCO for each split and view, and each of its images into a checked
+`Frame`. Here they are paired, held out and batched. curriculum.py decides which share a step.
 """
 
 import json
@@ -39,10 +39,10 @@ from readers.holdout import hold_out, hold_out_again
 from readers.images import FrameCache
 from readers.tiling import with_tiles
 from readers.words import MAVREC_NAME, clip_of, fold, without_view_words
-from reporting import describe, pictures
+from reporting import describe, export, pictures
 from runtime.checkpoints import recorded_in
 from runtime.cli import Problem, one_line_errors, say
-from runtime.files import refuse_to_overwrite
+from runtime.files import is_unused, refuse_to_overwrite
 from runtime.parallel import LOCAL_RANK, LOCAL_WORLD_SIZE, RANK, WORLD_SIZE, prefetch
 from runtime.run_folder import Run
 
@@ -154,11 +154,11 @@ def trained_on(model: str, folders: Sequence[Path | str]) -> set[int]:
         for place in ((), folders):
             with suppress(Problem):
                 frames = load_run_data(run, ["train"], place).splits["train"]
-                return seen | {frame.digest for frame in frames}
+                return seen | {frame.origin for frame in frames}
         frames = load_dataset(settings["data"], held_out={}).splits.get("train", [])
         saved = (checkpoint / "config.json").stat().st_mtime
         say(f"note: the data of {model} has changed, so its older images all count as trained on")
-        return seen | {frame.digest for frame in frames if frame.path.stat().st_mtime <= saved}
+        return seen | {frame.origin for frame in frames if frame.path.stat().st_mtime <= saved}
     say(f"note: {model} does not record its training images, so some of them may be scored")
     return set()
 
@@ -355,9 +355,11 @@ class TrainingLoader(BatchLoader):
 class Options:
     """Say what training would see in a data set."""
 
-    folder: Positional[Path]  # the data set, or its ground view if a second folder follows
+    folder: Positional[Path]  # a folder or a data.yaml; the ground view if a second one follows
     aerial: Positional[Path | None] = None  # the aerial view's folder
     classes: tuple[str, ...] = ()  # as in train.py
+    model: str | None = None  # a run to train on from: use its classes, and hold out none it saw
+    export: Path | None = None  # write the images and COCO files of each split into a new folder
     json: bool = False  # print one JSON object
     sheet: Path | None = None  # draw some pairs with their boxes into this picture
 
@@ -369,7 +371,16 @@ def main() -> None:
 
     options = tyro.cli(Options)
     folders = [options.folder, options.aerial] if options.aerial else [options.folder]
-    dataset = load_dataset(folders, classes=options.classes)
+    if options.export and not is_unused(options.export):
+        raise Problem(f"{options.export}: give --export a new or empty folder")
+    classes, seen = options.classes, set()
+    if options.model:
+        recorded = recorded_in(options.model)
+        if not recorded:
+            raise Problem(f"{options.model}: not a run or a checkpoint from train.py")
+        classes = classes or recorded.get("chosen_classes", ())
+        seen = trained_on(options.model, folders)
+    dataset = load_dataset(folders, classes=classes, strict=bool(options.classes), seen=seen)
     pairs = {split: len(find_pairs(frames)) for split, frames in dataset.splits.items()}
     summary = describe.summarize(dataset, pairs, ceiling)
     if options.sheet:
@@ -378,6 +389,9 @@ def main() -> None:
         shown = subset(frames, pictures.COLUMNS * len(by_view(frames)))
         truth = [pictures.true_boxes(frame) for frame in shown]
         pictures.save(pictures.sheet(shown, truth, dataset.classes), options.sheet)
+    if options.export:
+        export.write_dataset(dataset, options.export)
+        say(f"exported to {options.export}")
     print(json.dumps(summary) if options.json else describe.as_text(summary))
 
 

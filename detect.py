@@ -8,7 +8,7 @@ python detect.py florence-community/Florence-2-base photos/    # untuned: it giv
 
 import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -27,7 +27,8 @@ from model import CrossVL
 from readers.media import OUTPUTS, Media, workers_for
 from reporting.annotated import Writer, video_targets, write_records
 from reporting.export import Export
-from runtime.cli import Problem, one_line_errors, say
+from runtime.cli import Problem, one_line_errors, say, stop_requests
+from runtime.files import is_unused
 from runtime.parallel import prefetch, use_device
 
 Parts = list[tuple[np.ndarray, Size]]  # an image and its tiles, as the model takes them
@@ -49,9 +50,10 @@ class Options:
 
 
 def detect_in_media(
-    detector: Detector, media: Media, writer: Writer, options: Options
+    detector: Detector, media: Media, writer: Writer, options: Options, stopped: Callable[[], int]
 ) -> Iterator[dict[str, Any]]:
-    """Yield a record for each image or frame, once `writer` has saved it."""
+    """Yield a record for each image or frame, once `writer` has saved it. After Ctrl-C, only those
+    that it has begun to save."""
 
     def shrink(image: Image.Image) -> Parts:
         return resized(image, detector.tiles, detector.image_size)
@@ -59,22 +61,19 @@ def detect_in_media(
     def boxes_in(images: Iterable[Parts], count: int | None) -> Iterator[sv.Detections]:
         for found in detector.stream(chain.from_iterable(images), count):
             yield found.select(np.asarray(found.confidence) >= options.threshold)
+            if stopped():
+                return
 
     workers = media.workers_for_images(options.prediction.workers)
     detections = boxes_in(media.read_images(shrink, workers), len(media.images))
     yield from writer.images(detections, workers)
     for name, target in video_targets(media.videos).items():
-        info = media.video_info(name)
+        info = None if stopped() else media.video_info(name)
         if info:
             workers = workers_for(info.width * info.height, options.prediction.workers)
             count = math.ceil(max(0, info.total_frames or 0) / media.stride) or None
             detections = boxes_in(prefetch(shrink, media.read_video(name, count), workers), count)
             yield from writer.video(name, detections, target, info, workers)
-
-
-def is_unused(folder: Path) -> bool:
-    folder = folder.resolve()  # photos/new/.. does not exist, and is photos
-    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
 
 
 def output_folder(out: Path | None, source: Path) -> Path:
@@ -107,12 +106,16 @@ def main() -> None:
         detector = make_detector(net, options.prediction)
         export = Export(out / "dataset", options.export) if options.export else None
         writer = Writer(media, out, options.pictures, export)
-        records = detect_in_media(detector, media, writer, options)
-        counts = write_records(records_file, records, media.failures)
+        with stop_requests() as stopped:  # so that Ctrl-C leaves the boxes so far, and whole files
+            records = detect_in_media(detector, media, writer, options, stopped)
+            counts = write_records(records_file, records)
+            if stopped():
+                media.failures.append("stopped before the end")
+            if export:
+                export.finish(net.vocabulary.classes)
 
     print(f"{counts['boxes']:,} boxes in {counts['frames']:,} images or frames: {records_file}")
     if export:
-        export.finish(net.vocabulary.classes)
         print(f"model-labelled {options.export} data, to be checked before use: {export.folder}")
     if counts["cut_off"]:
         say(f"note: {counts['cut_off']:,} outputs were cut off at the length limit")

@@ -258,7 +258,7 @@ def evaluate(
     result = score(frames, detections, dataset.classes)
     result["cut_off"] = sum(bool(found.metadata.get("cut_off")) for found in detections)
     seen = dataset.seen | digests_in(recorded_settings(net.florence).get("trained_on", ""))
-    leaked = sum(frame.digest in seen for frame in frames)
+    leaked = sum(frame.origin in seen for frame in frames)
     if leaked:
         result["trained_on"] = leaked
     if net.vocabulary.classes is None:

@@ -7,7 +7,7 @@ python report.py runs      # now with DETR among the `scored` figures
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -18,10 +18,12 @@ import tyro
 from tyro.conf import Positional
 
 from data import BatchLoader, load_run_data
+from readers.coco_file import read_coco
 from readers.fingerprint import truth_of
 from readers.frames import Dataset, by_view
 from reporting import routing_analysis, significance
 from reporting.experiments import Experiment
+from reporting.export import as_coco, shared_ids
 from reporting.page import Logs, Page, or_left_out
 from reporting.results import split_scored_on
 from reporting.study import Study
@@ -64,14 +66,19 @@ def find_studies(runs_dir: Path, left_out: list[str]) -> list[Study]:
 
 
 def find_truth(study: Study) -> None:
-    """What each split was scored against. Runs of format 1 stored only a hash of the boxes."""
+    """What each split was scored against, and what another detector may be: data.py's export of it.
+    Runs of format 1 stored only a hash of the boxes, so the data is read too."""
     first = study.experiments[0]
     for split in study.splits:
-        truth = first.results[0][split].get(study.view, {})
-        if "truth" in truth and "labels" not in truth:
-            frames = load_run_data(first.runs[0], [split]).splits[split]
-            truth = truth_of(by_view(frames)[study.view])
-        study.truth[split] = truth.get("truth"), truth.get("labels")
+        stored = first.results[0][split].get(study.view, {})
+        truths = [stored]
+        with suppress(Problem):  # the data may be gone
+            dataset = load_run_data(first.runs[0], [split])
+            frames = by_view(dataset.splits[split]).get(study.view)
+            if frames:
+                exported, _ = read_coco(Path(), as_coco(frames, shared_ids(dataset)))
+                truths += [truth_of(frames), truth_of(exported.frames)]
+        study.truth[split] = {(truth.get("truth"), truth.get("labels")) for truth in truths}
 
 
 def find_other_detectors(
@@ -81,8 +88,7 @@ def find_other_detectors(
     detectors = {}
     paths = sorted(runs_dir.glob("*.json"))
     for study in studies if paths else []:
-        with or_left_out(left_out):
-            find_truth(study)
+        find_truth(study)
     for path in paths:
         with or_left_out(left_out):
             result = read_json(path)

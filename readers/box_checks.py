@@ -9,9 +9,10 @@ from readers.words import MAVREC_NAME
 from runtime.cli import Problem
 
 
-def check_sizes(annotations: Annotations) -> list[str]:
+def check_sizes(annotations: Annotations, rules: int) -> list[str]:
     """Boxes are in their frame's declared size, of which the file may be a scaled copy. MAVREC's
-    test files are known to be. Any other must not leave room for doubt."""
+    test files are known to be. Any other must not leave room for doubt, and is stale if most
+    such images have boxes that fit only their files."""
     scaled = []
     for frame in annotations.frames:
         if frame.size != frame.file_size and not MAVREC_NAME.search(frame.name):
@@ -24,6 +25,15 @@ def check_sizes(annotations: Annotations) -> list[str]:
         return f"{annotations.path}: {frame.name} is {file}, and its declared size is {declared}"
 
     advice = "declare the size that its boxes are in, or 0 if that is the file's"
+    stale = [f for f in scaled if fits(f.boxes, f.file_size) and not fits(f.boxes, f.size)]
+    if stale and rules > 2:
+        cause = f"{sizes(stale[0])}, yet its boxes fit only the file"
+        if 2 * len(stale) < len(scaled) or not all(fits(f.boxes, f.file_size) for f in scaled):
+            raise Problem(f"{cause}; {advice}")
+        for frame in scaled:
+            frame.size = frame.file_size
+        return [f"{cause}; in {len(scaled):,} such images, boxes are read in the file's size"]
+
     shrunk = []
     for frame in scaled:
         across, down = np.divide(frame.file_size, frame.size)

@@ -34,7 +34,7 @@ WHERE_IMAGES_ARE = (
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path | str) -> Iterator[None]:
     """Whatever is wrong with a file's contents becomes one line that names the file."""
     try:
         yield
@@ -167,12 +167,12 @@ def check_splits(dataset: Dataset) -> None:
             continue
         causes = [f"no {split} split was read"]
         if split in dataset.lacking and "train" in dataset.splits:
-            seen = sum(frame.digest in dataset.seen for frame in dataset.splits["train"])
+            seen = sum(frame.origin in dataset.seen for frame in dataset.splits["train"])
             causes.append("too few images can be held out, with most of each class left in train")
             if seen:
                 causes.append(f"the model was already trained on {seen:,} of them")
         if dataset.unread:
-            causes.append(f"{first_few(dataset.unread, 3)} may give it, but could not be used")
+            causes.append(f"not read, and may give it: {first_few(dataset.unread, 3)}")
         advice = f"it needs annotations in a folder or file named `{split}`, and their images"
         raise Problem(f"{dataset.source}: {'; '.join(causes)}; {advice}")
     views = by_view(dataset.splits["val"])

@@ -42,7 +42,7 @@ def clips_of(frames: Sequence[Frame]) -> list[str]:
 
 def photo_names(frames: Sequence[Frame]) -> list[tuple[str, ...]]:
     """A name for each frame, which the augmented copies of one photo share."""
-    names = []
+    names: list[tuple[str, ...]] = []
     for frame in frames:
         name = plain_name(frame)
         unmarked = COPY_MARK.sub("", name)
@@ -54,9 +54,9 @@ def photo_names(frames: Sequence[Frame]) -> list[tuple[str, ...]]:
     # IMG_7_dark is a copy of IMG_7, if that is there. bus_7 is none of bus.
     numbered = {name for name in names if name[-1][-1:].isdigit()}
     originals = []
-    for name in names:
-        starts = (name[:end] for end in range(2, len(name)))
-        originals.append(next((start for start in starts if start in numbered), name))
+    for words in names:
+        starts = (words[:end] for end in range(2, len(words)))
+        originals.append(next((start for start in starts if start in numbered), words))
     return originals
 
 
@@ -68,7 +68,7 @@ def with_copies(photos: Sequence[list[Frame]]) -> list[list[Frame]]:
     joined = DisjointSet(numbers)
     first_with: dict[object, int] = {}
     for number, frame, name in zip(numbers, frames, photo_names(frames), strict=True):
-        for shared in (frame.digest, name):
+        for shared in (frame.origin, name):
             joined.merge(number, first_with.setdefault(shared, number))
 
     groups = []

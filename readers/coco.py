@@ -1,17 +1,18 @@
-"""COCO: which of a folder's JSON files hold its boxes."""
+"""COCO: which of a folder's files hold its boxes, and where their images are."""
 
 import filecmp
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 from readers.checks import reading
 from readers.coco_file import is_coco, read_coco
-from readers.frames import Annotations
-from readers.layout import Parts, Tree
-from readers.words import is_split_name, split_of, view_of, words_in
+from readers.finder import Parts, pieces_of, shared_depth
+from readers.frames import Annotations, Frame
+from readers.layout import Tree
+from readers.words import MAVREC_NAME, fold, is_split_name, split_of, view_of, words_in
 from runtime.cli import Problem, first_few
 from runtime.files import read_json
 
@@ -19,27 +20,64 @@ OTHER_TASKS = ("captions_", "panoptic_", "stuff_", "image_info_")  # in COCO's o
 
 
 def find_coco(tree: Tree) -> list[Annotations]:
-    """One file for each split and view."""
+    files, passed_over = {}, []
+    for source in tree.ending(".json"):
+        try:
+            content = None if source[-1].startswith(OTHER_TASKS) else read_json(tree.path(source))
+        except Problem as problem:
+            if split_of(*source):
+                raise
+            passed_over.append(str(problem))
+            continue
+        if is_coco(content) and first_box(content).keys() & {"caption", "bbox"} != {"caption"}:
+            files[source] = content
+        else:
+            passed_over.append(f"{'/'.join(source)} (not COCO boxes)")
+    return one_for_each_split(tree, files, passed_over)
+
+
+def first_box(coco: Any) -> dict[str, Any]:
+    match coco.get("annotations"):
+        case [dict() as first, *_]:
+            return first
+    return {}
+
+
+def one_for_each_split(
+    tree: Tree, files: dict[Parts, Any], passed_over: list[str]
+) -> list[Annotations]:
+    """And for each view. `files` has each one's content, as COCO."""
+    names = {}
+    for source, coco in files.items():
+        with reading(tree.path(source)):
+            paths = [pieces_of(str(image.get("file_name"))) for image in coco.get("images", [])]
+        tree.images.claim(paths)
+        tree.coco_files.append(source)
+        names[source] = {path[-1:] for path in paths}
+
+    def is_second_best(source: Parts) -> bool:
+        is_merged = any("merged" in words_in(part) for part in source)
+        return is_merged or bool(first_box(files[source]).get("keypoints"))
+
+    def precedence(source: Parts) -> tuple[bool, ...]:
+        return not split_of(*source), is_second_best(source), not view_of(*source)
+
     found: dict[tuple[str | None, str | None], Annotations] = {}
-    names_read: dict[str | None, set[str]] = defaultdict(set)  # in each split
-    passed_over: list[str] = []
-    for source, content, is_second_best in sorted(coco_files(tree, passed_over), key=precedence):
+    names_read: dict[str | None, set[Parts]] = defaultdict(set)  # in each split
+    for source in sorted(files, key=precedence):
         path, split, view = tree.path(source), split_of(*source), view_of(*source)
-        with reading(path):
-            images = content.get("images", [])
-            names = {PureWindowsPath(str(image.get("file_name"))).name for image in images}
-        if not split and "trainval" in words_in(source[-1]) and not names_read["val"]:
-            split, is_second_best = "train", True
+        is_trainval = not split and "trainval" in words_in(source[-1]) and not names_read["val"]
+        split = "train" if is_trainval else split
         earlier = found.get((split, view))
-        joins_the_views = not view and not earlier
+        may_repeat = is_trainval or is_second_best(source) or not (view or earlier)
         if not split and any(annotations.split for annotations in found.values()):
             passed_over.append(f"{'/'.join(source)} (no split in its path)")
-        elif (is_second_best or joins_the_views) and names & names_read[split]:
+        elif may_repeat and names[source] & names_read[split]:
             passed_over.append(f"{'/'.join(source)} (other files annotate its images)")
         elif not earlier:
-            found[split, view] = read_with_images(tree, source, content)
+            found[split, view] = read_with_images(tree, source, files[source])
             found[split, view].split = split
-            names_read[split] |= names
+            names_read[split] |= names[source]
         elif not filecmp.cmp(earlier.path, path, shallow=False):
             cause = "differ, and annotate the same split and view; move one away"
             raise Problem(f"{earlier.path} and {path} {cause}")
@@ -48,6 +86,62 @@ def find_coco(tree: Tree) -> list[Annotations]:
     for annotations in found.values():
         look_in_other_splits(tree, annotations, list(found.values()))
     return list(found.values())
+
+
+def read_with_images(tree: Tree, source: Parts, content: Any) -> Annotations:
+    """The content of the file `source` -> frames with their image files, where there are any."""
+    annotations, _ = read_coco(tree.path(source), content)
+    annotations.split = split_of(*source)
+    tree.read.add(annotations.path)
+    for frame in annotations.frames:
+        if not frame.name:
+            raise Problem(f"{annotations.path}: the image {frame.id!r} has no file_name")
+        image = find_image(tree, frame.name, source)
+        if image:
+            attach(tree, frame, image, source)
+    return annotations
+
+
+def attach(tree: Tree, frame: Frame, image: Parts, source: Parts = ()) -> None:
+    """Give a frame its file, and the view that its annotation file, folder or name says."""
+    frame.path, frame.parts = tree.path(image), image
+    mavrec = MAVREC_NAME.search(image[-1])
+    clip = mavrec["clip"] if mavrec else ""
+    frame.view = view_of(*source) or view_of(*image[:-1]) or view_of(clip) or ""
+
+
+def find_image(tree: Tree, name: str, source: Parts) -> Parts | None:
+    """The image that the annotation file `source` means by `name`: of those that it can mean,
+    the longest match of its path, and then the nearest to `source`."""
+    written = pieces_of(name)
+
+    def is_allowed(image: Parts) -> bool:
+        """Never an image of another split or view, unless the name itself says so."""
+        for meaning_of in (split_of, view_of):
+            images, sources = meaning_of(*image[:-1]), meaning_of(*source)
+            if images and sources and images not in (sources, meaning_of(*written[:-1])):
+                return False
+        return True
+
+    def closeness(image: Parts) -> tuple[int, int, bool, bool]:
+        same_split = split_of(*image[:-1]) == split_of(*source)
+        same_view = view_of(*image[:-1]) == view_of(*source)
+        depth = shared_depth(image, source)
+        directly_below = len(image) == depth + len(written)
+        same_case = image[-1] == written[-1]
+        return same_split + same_view, depth, directly_below, same_case
+
+    images = tree.images.find(written, tuple(map(fold, written)), source, is_allowed)
+    if len(images) < 2:
+        return images[0] if images else None
+    best, *others = sorted(images, key=closeness, reverse=True)
+    for other in others:
+        tied = closeness(other) == closeness(best)
+        if tied and not filecmp.cmp(tree.path(best), tree.path(other), shallow=False):
+            both = f"{'/'.join(best)} or {'/'.join(other)}"
+            advice = "put its folder in its file_name"
+            raise Problem(f"{tree.path(source)}: '{'/'.join(written)}' could be {both}; {advice}")
+    return best
 
 
 def look_in_other_splits(tree: Tree, annotations: Annotations, others: list[Annotations]) -> None:
@@ -61,61 +155,12 @@ def look_in_other_splits(tree: Tree, annotations: Annotations, others: list[Anno
     for frame in annotations.frames:
         image = None
         with suppress(Problem):  # a name that could be two files
-            image = tree.find_image(frame.name, (view,) if view else ())
+            image = find_image(tree, frame.name, (view,) if view else ())
         if image is None or image in used:
             return
         images.append(image)
     for frame, image in zip(annotations.frames, images, strict=True):
-        tree.attach(frame, image, source)
-
-
-def precedence(file: tuple[Parts, Any, bool]) -> tuple[bool, ...]:
-    source, _, is_second_best = file
-    return not split_of(*source), is_second_best, not view_of(*source)
-
-
-def coco_files(tree: Tree, passed_over: list[str]) -> Iterator[tuple[Parts, Any, bool]]:
-    """Each file of boxes with its content, and whether it yields to another of the same images:
-    keypoints do, and so does a merged copy."""
-    runs = {
-        log[:-1] for log in tree.ending("log.jsonl") if len(log) > 1
-    }  # their scores name splits
-    for source in tree.ending(".json"):
-        if any(source[:depth] in runs for depth in range(len(source))):
-            continue
-        try:
-            content = None if source[-1].startswith(OTHER_TASKS) else read_json(tree.path(source))
-        except Problem as problem:
-            if split_of(*source):
-                raise
-            passed_over.append(str(problem))
-            continue
-        if not is_coco(content) or first_box(content).keys() & {"caption", "bbox"} == {"caption"}:
-            passed_over.append(f"{'/'.join(source)} (not COCO boxes)")
-            continue
-        tree.coco_files.append(source)
-        is_merged = any("merged" in words_in(part) for part in source)
-        yield source, content, is_merged or bool(first_box(content).get("keypoints"))
-
-
-def first_box(coco: Any) -> dict[str, Any]:
-    match coco.get("annotations"):
-        case [dict() as first, *_]:
-            return first
-    return {}
-
-
-def read_with_images(tree: Tree, source: Parts, content: Any) -> Annotations:
-    """The content of the file `source` -> frames with their image files, where there are any."""
-    annotations, _ = read_coco(tree.path(source), content)
-    annotations.split = split_of(*source)
-    for frame in annotations.frames:
-        if not frame.name:
-            raise Problem(f"{annotations.path}: the image {frame.id!r} has no file_name")
-        image = tree.find_image(frame.name, source)
-        if image:
-            tree.attach(frame, image, source)
-    return annotations
+        attach(tree, frame, image, source)
 
 
 def find_images_for(annotations: Annotations, folders: Sequence[Path]) -> None:
@@ -125,11 +170,12 @@ def find_images_for(annotations: Annotations, folders: Sequence[Path]) -> None:
     source = (*filter(is_split_name, folders_above[-2:]), name)
     files_view = view_of(folders_above[-1], name) or "main"
     for frame in annotations.frames:
-        written = PureWindowsPath(frame.name).parts
+        written = pieces_of(frame.name)
         frame.view = view_of(*written) or files_view
-        if annotations.path.parent.joinpath(*written).is_file():
-            frame.path = annotations.path.parent.joinpath(*written)
+        beside = annotations.path.parent / frame.name.replace("\\", "/")
+        if beside.is_file():
+            frame.path = beside
         for tree in trees:
             with suppress(Problem):  # a name that could be two files
-                image = tree.find_image(frame.name, source)
+                image = find_image(tree, frame.name, source)
                 frame.path = tree.path(image) if image else frame.path

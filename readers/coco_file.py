@@ -1,17 +1,33 @@
-"""One COCO file's content -> frames with boxes."""
+"""COCO -> frames with boxes. Every other format becomes COCO, and so comes through here too."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from readers.checks import reading
-from readers.frames import MAX_BOXES, Annotations, Categories, Frame, around_rotated, box_areas
+from readers.frames import (
+    MAX_BOXES,
+    RULES,
+    Annotations,
+    Categories,
+    Frame,
+    around_rotated,
+    box_areas,
+    in_alphabetical_order,
+)
 from readers.ids import IdIndex, plain_id, written_id
 from readers.words import MAVREC_NAME
 
 Entries = Sequence[Mapping[str, Any]]  # boxes, as the file lists them
+Image = dict[str, Any]  # an entry of `images`, which holds its own `annotations`
+T = TypeVar("T")
+
+# What other formats say, and COCO has no key for.
+DIFFICULT = "crossvl_difficult"  # a box's: it is neither a hit nor a miss
+IGNORED = "crossvl_ignored"  # an image's: the corners of its unlabelled regions
+CORNERS = "crossvl_corners"  # a file's: its bboxes are x1, y1, x2, y2, so that none is rounded
 
 
 class Labels:
@@ -36,6 +52,31 @@ class Labels:
     def of(self, boxes: Entries) -> np.ndarray:
         """-1 for an id that is not listed."""
         return self.by_place[[self.index.find(box["category_id"]) for box in boxes]]
+
+
+def gather(parts: Mapping[T, list[Image]], rules: int = RULES) -> dict[T, dict[str, Any]]:
+    """Each split's images -> its COCO. Their boxes come with corners, and a class's name as
+    `category_id`. Images and classes are numbered from 1, with the classes alike in all splits."""
+    cocos: dict[T, dict[str, Any]] = {}
+    for part, images in parts.items():
+        boxes = []
+        for number, image in enumerate(images, start=1):
+            image["id"] = number
+            for box in image.pop("annotations"):
+                box["image_id"] = number
+                boxes.append(box)
+        cocos[part] = {"images": images, "annotations": boxes, CORNERS: True}
+
+    classes = {box["category_id"] for coco in cocos.values() for box in coco["annotations"]}
+    ids = {name: number for number, name in enumerate(in_alphabetical_order(classes), start=1)}
+    for coco in cocos.values():
+        if rules < 3:  # a stored run's predictions number them as they come
+            names = dict.fromkeys(box["category_id"] for box in coco["annotations"])
+            ids = {name: number for number, name in enumerate(names)}
+        coco["categories"] = [{"id": number, "name": name} for name, number in ids.items()]
+        for box in coco["annotations"]:
+            box["category_id"] = ids[box["category_id"]]
+    return cocos
 
 
 def is_coco(content: Any) -> bool:
@@ -71,12 +112,14 @@ def read_frames(coco: Any, labels: Labels) -> list[Frame]:
     images = sorted(coco["images"], key=numbers_first)
     entries = coco["annotations"]
     rotations = [rotation_of(entry) for entry in entries]
-    boxes = around_rotated(read_boxes(entries), rotations)
+    boxes = around_rotated(read_boxes(entries, CORNERS in coco), rotations)
     classes = labels.of(entries)
     refuse_unknown(entries, "category_id", classes)
     areas = np.array([entry.get("area") or 0 for entry in entries], dtype=float)
     areas = np.where(areas > 0, areas, box_areas(boxes))
     crowd = np.array([int(entry.get("iscrowd") or 0) for entry in entries], dtype=bool)
+    difficult = np.array([entry.get(DIFFICULT, False) for entry in entries], dtype=bool)
+    crowd &= ~difficult  # an export marks them as crowds too, for other scorers
 
     frames = []
     ids = [image["id"] for image in images]
@@ -84,6 +127,8 @@ def read_frames(coco: Any, labels: Labels) -> list[Frame]:
         name = str(image["file_name"] or "")
         size = float(image.get("width") or 0), float(image.get("height") or 0)
         frame = Frame(image["id"], name, size, boxes[rows], classes[rows], areas[rows], crowd[rows])
+        frame.difficult = difficult[rows]
+        frame.ignored = np.array(image.get(IGNORED, []), dtype=float).reshape(-1, 4)
         if "scene" in image and "frameID" in image:  # MAVREC's test files declare the moment
             frame.moment = f"scene {plain_id(image['scene'])} frame {plain_id(image['frameID'])}"
         # MAVREC's streets are never empty, and its authors drop the frames that have no box.
@@ -98,7 +143,7 @@ def rotation_of(entry: Mapping[str, Any]) -> float:
     return float(attributes.get("rotation") or 0) if isinstance(attributes, dict) else 0.0
 
 
-def read_boxes(entries: Entries) -> np.ndarray:
+def read_boxes(entries: Entries, are_corners: bool = False) -> np.ndarray:
     """COCO's x, y, width, height -> x1, y1, x2, y2. A negative side stays, as in pycocotools."""
 
     def fault(entry: Mapping[str, Any], cause: str) -> ValueError:
@@ -111,7 +156,8 @@ def read_boxes(entries: Entries) -> np.ndarray:
     bad = ~np.isfinite(boxes).all(1)
     if bad.any():
         raise fault(entries[int(bad.argmax())], "is not finite")
-    boxes[:, 2:] += boxes[:, :2]
+    if not are_corners:
+        boxes[:, 2:] += boxes[:, :2]
     return boxes
 
 

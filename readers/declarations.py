@@ -8,16 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from readers.layout import IMAGE_SUFFIXES, Parts, Tree, shared_depth, walk
-from readers.words import SPLIT_WORDS, fold, split_of, view_of
+from readers.finder import Finder, Key, Parts, pieces_of, shared_depth
+from readers.layout import IMAGE_SUFFIXES, Tree
+from readers.words import SPLIT_WORDS, fold, split_of, stem_of, view_of
 from runtime.cli import Problem, first_few
 from runtime.files import read_text
 
 TWIN_FOLDERS = ("images", "labels", "annotations", "jpegimages")
 OTHER_VOC_TASKS = {"Layout", "Segmentation", "Action"}
 LIST_NAMES = SPLIT_WORDS | {"trainval": "trainval"}
-
-Key = tuple[str, ...]
 
 
 @dataclass
@@ -31,23 +30,24 @@ class Declaration:
 def key_of(parts: Parts) -> Key:
     """What an image and its label file share, when they lie side by side or in twin folders."""
     folders = [fold(part) for part in parts[:-1] if part.lower() not in TWIN_FOLDERS]
-    return *folders, fold(Path(parts[-1]).stem)
+    return *folders, stem_of(parts[-1])
 
 
 class Splits:
     """`files` has each image's file by key, or its label's if the image is missing."""
 
     def __init__(
-        self, tree: Tree, files: dict[Key, Parts], declared: Sequence[Declaration]
+        self,
+        tree: Tree,
+        files: dict[Key, Parts],
+        labels: dict[Key, Parts],
+        declared: Sequence[Declaration],
     ) -> None:
         self.tree = tree
         self.files = files
-        self.by_tail: dict[Key, list[Key]] = defaultdict(list)
-        self.folder_names = {name for key in files for name in key[:-1]}
-        for key in files:
-            for start in range(len(key)):
-                self.by_tail[key[start:]].append(key)
-
+        self.labels = labels
+        self.keys = {parts: key for key, parts in files.items()}
+        self.finder = Finder(files.items())
         self.found: dict[Key, tuple[str, Declaration]] = {}
         self.settled: set[tuple[Parts, str]] = set()  # the splits that are declared in each scope
         self.obey(declared)
@@ -56,7 +56,7 @@ class Splits:
     def of(self, key: Key) -> tuple[str | None, Declaration | None]:
         if key in self.found:
             return self.found[key]
-        split = split_of(*self.files[key][:-1])
+        split = split_of(*self.files[key][:-1]) or split_of(*self.labels.get(key, ())[:-1])
         return (None if self.is_settled(self.files[key], split) else split), None
 
     def is_settled(self, parts: Parts, split: str | None) -> bool:
@@ -78,6 +78,11 @@ class Splits:
 
     def obey(self, declarations: Sequence[Declaration]) -> None:
         """They are of one rank, below that of any that came before."""
+        for declaration in declarations:
+            self.tree.read.add(self.tree.path(declaration.source))
+            for entries in declaration.entries.values():
+                for entry in entries:
+                    self.finder.claim(self.paths_in(entry))
         found: dict[Key, tuple[str, Declaration]] = {}
         for declaration in declarations:
             for key, split in self.read(declaration).items():
@@ -103,6 +108,8 @@ class Splits:
             keys["train"] = keys["trainval"] - keys["val"]
         if not keys["val"]:
             keys["val"] = keys["trainval"] - keys["train"]
+        if self.tree.is_export and keys["val"] == keys["train"] and not keys["test"]:
+            return {}  # the keys are only there for Ultralytics
 
         splits = dict.fromkeys(keys["train"], "train")
         for split in ("test", "val"):
@@ -118,18 +125,32 @@ class Splits:
                 )
         return splits
 
+    def paths_in(self, entry: Parts) -> list[Parts]:
+        """A folder's images, or the lines of a list."""
+        if self.tree.path(entry).is_dir():
+            return [parts for parts in self.keys if parts[: len(entry)] == entry]
+        paths = []
+        for line in read_text(self.tree.path(entry)).splitlines():
+            name = line.strip().strip('"')
+            if name:
+                paths.append(
+                    pieces_of(name if name.lower().endswith(IMAGE_SUFFIXES) else f"{name}.jpg")
+                )
+        return paths
+
     def keys_in(self, entry: Parts) -> set[Key]:
-        """A folder's images, or a list's."""
         path = self.tree.path(entry)
         if path.is_dir():
-            return {key_of(entry + parts) for parts in walk(path)} & self.files.keys()
-        keys, absent = set(), []
-        for line in read_text(path).splitlines():
-            written = line.strip().strip('"')
-            matches = self.meant_by(written, entry) if written else []
-            keys.update(matches)
-            if written and not matches:
-                absent.append(written)
+            return {self.keys[parts] for parts in self.paths_in(entry)}
+        keys: set[Key] = set()
+        absent = []
+        for written in self.paths_in(entry):
+            matches = self.meant_by(written, entry)
+            keys.update(self.keys[parts] for parts in matches)
+            if not matches:
+                absent.append("/".join(written))
+        if keys:
+            self.tree.read.add(path)
         if absent and not keys and split_of(entry[-1]) == "train":
             raise Problem(f"{path}: none of its lines is a labelled image: {first_few(absent, 3)}")
         if absent:
@@ -137,25 +158,17 @@ class Splits:
             self.tree.notes.append(f"{path} {cause}: {first_few(absent, 3)}")
         return keys
 
-    def meant_by(self, line: str, source: Parts) -> list[Key]:
+    def meant_by(self, written: Parts, source: Parts) -> list[Parts]:
         """The longest match of its path, and of those the nearest, in each view."""
-        name = line if line.lower().endswith(IMAGE_SUFFIXES) else f"{line}.jpg"
-        wanted = key_of(tuple(name.replace("\\", "/").split("/")))
-        matches: list[Key] = []
-        for start in range(len(wanted)):
-            matches = self.by_tail.get(wanted[start:], [])
-            is_its_clip = start == len(wanted) - 2 and wanted[start] in self.folder_names
-            if matches or is_its_clip:  # another clip's frame never stands in for it
-                break
 
-        def closeness(key: Key) -> tuple[int, bool]:
-            file = self.files[key]
+        def closeness(file: Parts) -> tuple[int, bool]:
             return shared_depth(file, source), split_of(*file[:-1]) == split_of(source[-1])
 
+        matches = self.finder.find(written, key_of(written), source)
         if len(matches) > 1:
             best = max(map(closeness, matches))
-            matches = [key for key in matches if closeness(key) == best]
-        if len({view_of(*key[:-1]) for key in matches}) < len(matches):
-            both = " or ".join("/".join(self.files[key]) for key in matches[:2])
+            matches = [file for file in matches if closeness(file) == best]
+        if len({view_of(*file[:-1]) for file in matches}) < len(matches):
+            line, both = "/".join(written), " or ".join(map("/".join, matches[:2]))
             raise Problem(f"{self.tree.path(source)}: '{line}' could be {both}; give its folder")
         return matches

@@ -1,6 +1,6 @@
 """One folder, or a ground and an aerial one -> a data set of checked frames.
 
-To read a new format, add a function to READERS.
+A reader turns its format into COCO for each split and view. To add one, put it into READERS.
 """
 
 from collections.abc import Collection, Sequence
@@ -12,16 +12,17 @@ from readers.box_checks import check_boxes, check_sizes, clip_boxes
 from readers.checks import check_images
 from readers.classes import class_names
 from readers.coco import find_coco
-from readers.frames import RULES, SPLITS, Annotations, Dataset
-from readers.layout import IMAGE_SUFFIXES, Tree
+from readers.frames import RULES, SPLITS, Annotations, Dataset, Frame
+from readers.jsonl import find_jsonl
+from readers.layout import DECLARATION_SUFFIXES, IMAGE_SUFFIXES, Tree
 from readers.visdrone import find_visdrone
 from readers.voc import find_voc
-from readers.words import split_of_root, view_of
+from readers.words import split_of_root, stem_of, view_of
 from readers.yolo import find_yolo
-from runtime.cli import Problem
+from runtime.cli import Problem, first_few
 
-READERS = [find_coco, find_voc, find_yolo, find_visdrone]  # in order of precedence
-TEXT_INPUTS = (".txt", ".xml", ".yaml", ".yml", ".data", ".names")
+READERS = [find_visdrone, find_coco, find_voc, find_yolo, find_jsonl]  # in order of precedence
+INPUT_SUFFIXES = (".txt", ".xml", ".names", *DECLARATION_SUFFIXES, *IMAGE_SUFFIXES)
 
 
 def read_folders(
@@ -31,11 +32,15 @@ def read_folders(
     dataset = Dataset([], {}, {}, source=" ".join(map(str, roots)), rules=rules)
     sources: list[Annotations] = []
     for root, view in zip(roots, views_of_roots(roots), strict=True):
-        tree = Tree(root)
-        sources += read_tree(tree, view)
-        dataset.notes += tree.notes
-        inputs = tree.ending(*TEXT_INPUTS, *IMAGE_SUFFIXES) + tree.coco_files
-        dataset.files += map(tree.path, inputs)
+        tree = Tree(root, rules)
+        found = read_tree(tree, view)
+        sources += found
+        dataset.notes += dict.fromkeys(tree.notes)
+        dataset.files += map(tree.path, tree.ending(*INPUT_SUFFIXES))
+        dataset.files += map(tree.path, tree.coco_files)
+        if not {"train", "val"} <= {annotations.split for annotations in found}:
+            stems = {stem_of(frame.path.name) for frame in frames_in(found)}
+            dataset.unread += tree.unread(stems)
 
     sources = without_unlabelled_tests(sources, dataset.notes)
     dataset.classes = class_names(sources)
@@ -43,6 +48,8 @@ def read_folders(
     if "val" not in given:  # readers/holdout.py then takes them from train
         dataset.lacking = {"val", "test"} if given == {None} else {"val"}
         needed = SPLITS
+        if dataset.unread:
+            dataset.notes.append(f"not read, and may give a split: {first_few(dataset.unread, 3)}")
     for annotations in sources:
         annotations.split = annotations.split or "train"
         dataset.files.append(annotations.path)
@@ -71,7 +78,7 @@ def check_frames(sources: list[Annotations], rules: int) -> list[str]:
     check_images(sources)
     for annotations in sources:
         if rules > 1:
-            notes += check_sizes(annotations)
+            notes += check_sizes(annotations, rules)
             check_boxes(annotations)
         notes += clip_boxes(annotations)
     return notes
@@ -124,41 +131,59 @@ def views_of_roots(roots: Sequence[Path]) -> list[str | None]:
     return ["ground", "aerial"]
 
 
-def first_format(tree: Tree) -> list[Annotations]:
-    """The first that has something to train on; failing that, the first that has anything.
-    A set is often converted in part, as with a COCO file of its validation boxes."""
-    first: list[Annotations] = []
-    for reader in READERS:
-        notes = len(tree.notes)
+def best_format(tree: Tree) -> list[Annotations]:
+    """The first that has a train split; failing that, the one with the most labelled images.
+    A set is often converted in part, as with a COCO file of its validation boxes. VisDrone's
+    download yields only to a format with more images, since converters drop its ignored regions."""
+    readers = [find_yolo] if tree.yaml else READERS
+    if tree.rules < 3:
+        readers = sorted(readers, key=lambda reader: reader is find_visdrone)
+    best: list[Annotations] = []
+    for reader in readers:
+        earlier_notes = len(tree.notes)
         try:
             sources = reader(tree)
         except Problem as problem:
-            if not first:
+            if not best:
                 raise
-            tree.notes[notes:] = [f"not read: {problem}"]
+            tree.notes[earlier_notes:] = [f"not read: {problem}"]
             continue
-        if any(annotations.split == "train" for annotations in sources):
-            if first:
-                tree.notes.append(f"not read: {first[0].path} (another format has a train split)")
-            return sources
-        if first:
-            del tree.notes[notes:]
-        first = first or sources
-        if any(annotations.split is None for annotations in first):
+
+        labelled = sum(len(frame.boxes) > 0 for frame in frames_in(sources))
+        other = sources
+        if not best or (has_train(sources), labelled) > (has_train(best), len(frames_in(best))):
+            best, other = sources, best
+        else:
+            del tree.notes[earlier_notes:]
+        if other:
+            tree.notes.append(f"{other[0].path} is not read, since {best[0].path} is")
+        if has_train(sources) and reader is not find_visdrone:
             break
-    return first
+        if tree.rules < 3 and any(annotations.split is None for annotations in best):
+            break
+    return best
+
+
+def has_train(sources: list[Annotations]) -> bool:
+    return any(annotations.split == "train" for annotations in sources)
+
+
+def frames_in(sources: list[Annotations]) -> list[Frame]:
+    return [frame for annotations in sources for frame in annotations.frames]
 
 
 def read_tree(tree: Tree, view: str | None) -> list[Annotations]:
     """Its annotations, and each frame with a view: `view`, if that is given."""
-    sources = first_format(tree)
+    sources = best_format(tree)
     if not sources:
-        cause = "found no COCO, YOLO, Pascal VOC or VisDrone annotations with images"
-        raise Problem("; ".join([f"{tree.root}: {cause}", *tree.notes]))
+        cause = "found no COCO, YOLO, Pascal VOC, VisDrone or Florence-2 annotations with images"
+        nearest = [f"the nearest is {path}" for path in tree.unread()[:1]]
+        raise Problem("; ".join([f"{tree.root}: {cause}", *nearest, *dict.fromkeys(tree.notes)]))
 
     roots_view = view_of(tree.root.resolve().name) or "main"
     for annotations in sources:
-        annotations.split = annotations.split or split_of_root(tree.root)
+        if not tree.is_export:  # whose folder may have any name
+            annotations.split = annotations.split or split_of_root(tree.root)
         # If only some of a file's images have a view word, it is a class's name, such as `drone`.
         all_have_views = all(frame.view for frame in annotations.frames)
         for frame in annotations.frames:

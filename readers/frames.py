@@ -34,7 +34,8 @@ class Frame:
     apply_exif: bool = False  # whether to rotate the pixels as the file says
     sideways: bool = False  # whether that would be a quarter turn
     file_size: tuple[float, float] = (0, 0)  # of the pixels that are used
-    digest: int = 0  # of the image file's content, by which a model knows what it was trained on
+    digest: int = 0  # of the image file
+    origin: int = 0  # the same, or its original's if we exported it; a model knows it by this
     crop: Window = WHOLE  # the part of the file that is meant
     difficult: np.ndarray = field(default_factory=lambda: NONE)  # [n]; neither a hit nor a miss
     ignored: np.ndarray = field(default_factory=lambda: NONE)  # [m, 4], unlabelled regions

@@ -93,7 +93,7 @@ def choose(groups: Groups, dataset: Dataset) -> Groups:
         if len(smallest) >= FRACTION * total:
             break
         group, boxes = groups[name], classes_in(groups[name])
-        if any(frame.digest in seen for frame in group):
+        if any(frame.origin in seen for frame in group):
             continue
         if any(in_train[label] - boxes[label] < fewest_boxes[label] for label in boxes):
             continue
@@ -102,7 +102,7 @@ def choose(groups: Groups, dataset: Dataset) -> Groups:
             left -= len(group)
             in_train.subtract(boxes)
 
-    unseen = sum(frame.digest not in seen for frame in dataset.splits["train"])
+    unseen = sum(frame.origin not in seen for frame in dataset.splits["train"])
     return chosen if min(map(len, chosen.values())) >= max(FRACTION * unseen / 3, 1) else {}
 
 
@@ -112,7 +112,7 @@ def move(dataset: Dataset, split: str, held: Sequence[Frame]) -> None:
     dataset.splits[split] = [frame for frame in frames if id(frame) in ids]
     dataset.splits = {name: dataset.splits[name] for name in SPLITS if dataset.splits.get(name)}
     if dataset.rules > 2:  # earlier ones could part two copies of a file
-        dataset.held_out[split] = {frame.digest for frame in held}
+        dataset.held_out[split] = {frame.origin for frame in held}
     for frame in held:
         dataset.category_ids[split, frame.view] = dataset.category_ids["train", frame.view]
 
@@ -120,7 +120,7 @@ def move(dataset: Dataset, split: str, held: Sequence[Frame]) -> None:
 def hold_out_again(dataset: Dataset, held_out: dict[str, set[int]]) -> None:
     """The images that a run recorded, whatever has been added to their folder since."""
     for split, digests in held_out.items():
-        held = [frame for frame in dataset.splits.get("train", []) if frame.digest in digests]
+        held = [frame for frame in dataset.splits.get("train", []) if frame.origin in digests]
         if held and split in dataset.lacking:
             move(dataset, split, held)
 
@@ -129,7 +129,7 @@ def hold_out_unseen(dataset: Dataset, split: str) -> None:
     """To score a model: all of train but the photos that it was trained on, and their copies."""
     frames = dataset.splits["train"]
     names = dict(zip(map(id, frames), photo_names(frames), strict=True))
-    seen = {(frame.view, names[id(frame)]) for frame in frames if frame.digest in dataset.seen}
+    seen = {(frame.view, names[id(frame)]) for frame in frames if frame.origin in dataset.seen}
     unseen = [frame for frame in frames if (frame.view, names[id(frame)]) not in seen]
     if not unseen:
         cause = f"the model was trained on all of its {len(frames):,} images"

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import re
 import uuid
 import zlib
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,7 @@ from runtime.files import CACHE, atomic_write, free_bytes
 MAX_PIXELS = 200_000_000
 Image.MAX_IMAGE_PIXELS = None  # open_image holds the limit, with a clearer message
 SPARE_BYTES = 15 * 10**9  # what the cache leaves free: room for a run of Florence-2-base
+COPY_OF = "CrossVL copy of "
 END_MARKS = {"PNG": b"IEND\xaeB`\x82", "JPEG": b"\xff\xd9"}
 
 
@@ -42,16 +44,34 @@ def open_image(path: Path) -> Iterator[Image.Image]:
         raise Problem(f"{path}: {error}") from error
 
 
-def inspect(frame: Frame) -> None:
-    """Check that a frame's file is whole, and fill in its digest, size and rotation."""
-    with open_image(frame.path) as image, frame.path.open("rb") as file:
+def identify(path: Path, image: Image.Image) -> tuple[int, int]:
+    """An open image's digest and origin. A whole JPEG or PNG is known by its length and its end,
+    where any edit to a compressed file shows, so most of it is never read."""
+    with path.open("rb") as file:
         length = file.seek(0, os.SEEK_END)
         file.seek(max(length - 4096, 0))
-        tail = file.read()  # any edit to a compressed file shows in its length or its end
-        if not tail.endswith(END_MARKS.get(image.format or "", b"no mark")):
-            image.load()  # only decoding tells a truncated file from one with bytes after its end
-            tail = frame.path.read_bytes()
-        frame.digest = length << 32 | zlib.crc32(tail)
+        tail = file.read()
+    if not tail.endswith(END_MARKS.get(image.format or "", b"no mark")):
+        image.load()  # only decoding tells a truncated file from one with bytes after its end
+        tail = path.read_bytes()
+    digest = length << 32 | zlib.crc32(tail)
+    description = Image.Image.getexif(image).get(ExifTags.Base.ImageDescription)
+    original = re.fullmatch(rf"{COPY_OF}([0-9a-f]+)", str(description))
+    return digest, int(original[1], 16) if original else digest
+
+
+def exif_of_copy(original: Path) -> Image.Exif:
+    """For an export, so that a model still knows an image that it was trained on."""
+    exif = Image.Exif()
+    with open_image(original) as image:
+        exif[ExifTags.Base.ImageDescription] = f"{COPY_OF}{identify(original, image)[1]:x}"
+    return exif
+
+
+def inspect(frame: Frame) -> None:
+    """Check that a frame's file is whole, and fill in its digest, size and rotation."""
+    with open_image(frame.path) as image:
+        frame.digest, frame.origin = identify(frame.path, image)
         # The base class reads the header alone, where PNG's own getexif decodes the image.
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
         width, height = image.size

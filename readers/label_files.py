@@ -1,28 +1,145 @@
-"""What YOLO, Pascal VOC and VisDrone share: a label file for each image."""
+"""What YOLO, Pascal VOC and VisDrone share: a label file for each image, with the same stem."""
 
+import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from readers.checks import reading
-from readers.declarations import Declaration, Key, Splits, key_of
-from readers.frames import FRACTIONS, MAX_BOXES, Annotations, Categories, Frame, box_areas
-from readers.layout import IMAGE_SUFFIXES, Parts, Tree
+from readers.coco import attach
+from readers.coco_file import Image, gather, read_coco
+from readers.declarations import Declaration, Splits, key_of
+from readers.finder import Key, Parts
+from readers.frames import MAX_BOXES, Annotations
+from readers.layout import IMAGE_SUFFIXES, Tree
+from readers.words import FILLER_WORDS, differ_in_number, split_of, view_of
 from runtime.cli import Problem, first_few
 
-# A label file, and what declared its split -> its frame, and each box's class.
-ReadLabel = Callable[[Parts, Declaration | None], tuple[Frame, list[str]]]
+ReadLabel = Callable[[Parts, Declaration | None], Image]  # a file, and what declared its split
 
 
-def make_frame(boxes: np.ndarray, size: tuple[float, float]) -> Frame:
-    if len(boxes) > MAX_BOXES:
-        raise ValueError(f"it has {len(boxes):,} boxes, and the limit is {MAX_BOXES:,}")
-    boxes = boxes.astype(float)
-    if not np.isfinite(boxes).all():
+def read_label_files(
+    tree: Tree,
+    files: Sequence[Parts],
+    read_label: ReadLabel,
+    declarations: Sequence[Declaration] = (),
+    backgrounds: bool = False,
+) -> list[Annotations]:
+    """Each split's frames. With `backgrounds`, an image with no label file has no boxes, unless
+    most of its folder is like that: then nobody has labelled it yet."""
+    if not files:
+        return []
+    labels = by_image(tree, files)
+    images = images_for(tree, labels, backgrounds)
+    in_folder = Counter(key[:-1] for key in images)
+    labels_in_folder = Counter(key[:-1] for key in labels)
+    names = {key: label for key, label in labels.items() if key[:-1] in in_folder} | images
+    orphans = sorted({"/".join(label[:-1]) for key, label in labels.items() if key not in names})
+    if not labels.keys() & images.keys():
+        tree.notes.append(f"no image goes with the labels of {tree.path(files[0]).parent}")
+        return []
+    if orphans:
+        tree.notes.append(f"label folders with no images, and so left out: {first_few(orphans)}")
+
+    splits = Splits(tree, names, labels, declarations)
+    keys_of_split = defaultdict(list)
+    for key in sorted(names):
+        keys_of_split[splits.of(key)[0]].append(key)
+    if None in keys_of_split and len(keys_of_split) > 1:
+        stray = ["/".join(names[key]) for key in keys_of_split.pop(None)]
+        note = f"{len(stray):,} images are in no split, and left out"
+        tree.notes.append(f"{note}: {first_few(stray)}")
+
+    entries = defaultdict(list)
+    for split, keys in keys_of_split.items():
+        for key in keys:
+            entry: Image = {"annotations": []}
+            if key in labels:
+                with reading(tree.path(labels[key])):
+                    entry = read_label(labels[key], splits.of(key)[1])
+                    check_label(entry)
+            entries[split].append(entry | {"file_name": "/".join(names[key])})
+
+    sources = []
+    for split, coco in gather(entries, tree.rules).items():
+        keys = keys_of_split[split]
+        annotations, _ = read_coco(tree.path(labels.get(keys[0], names[keys[0]])).parent, coco)
+        for key, frame in zip(keys, annotations.frames, strict=True):
+            frame.labelled = key in labels or 2 * labels_in_folder[key[:-1]] >= in_folder[key[:-1]]
+            if key in images:  # a label that has lost its image is reported later
+                attach(tree, frame, images[key])
+        annotations.split = split
+        sources.append(annotations)
+    return sources
+
+
+def check_label(entry: Image) -> None:
+    """Here, where the message can still name the file."""
+    corners = [box["bbox"] for box in entry["annotations"]]
+    if len(corners) > MAX_BOXES:
+        raise ValueError(f"it has {len(corners):,} boxes, and the limit is {MAX_BOXES:,}")
+    if not math.isfinite(sum(map(sum, corners))):
         raise ValueError("a box is not finite")
-    zeros = np.zeros(len(boxes), dtype=int)
-    return Frame(0, "", size, boxes, zeros, box_areas(boxes), zeros.astype(bool))
+
+
+def by_image(tree: Tree, files: Sequence[Parts]) -> dict[Key, Parts]:
+    """Each label file, by its image's key. That is its own, unless its folder has another name."""
+    labels = {key_of(parts): parts for parts in files}
+    if tree.rules < 3:
+        return labels
+    image_stems = stems_by_folder(tree.ending(*IMAGE_SUFFIXES))
+    partners = partner_folders(tree, stems_by_folder(files), image_stems)
+    for key in [key for key in labels if key[:-1] in partners]:
+        label, folders = labels.pop(key), partners[key[:-1]]
+        keys = [(*folder, key[-1]) for folder in folders if key[-1] in image_stems[folder]]
+        keys = keys or [(*folders[0], key[-1])]
+        if len(keys) > 1 or keys[0] in labels:
+            rival = keys[1] if len(keys) > 1 else labels[keys[0]]
+            cause = f"it could label {'/'.join(keys[0])}, but there is {'/'.join(rival)} too"
+            raise Problem(f"{tree.path(label)}: {cause}; name the folders `images` and `labels`")
+        labels[keys[0]] = label
+    return labels
+
+
+def stems_by_folder(files: Sequence[Parts]) -> dict[Key, set[str]]:
+    stems = defaultdict(set)
+    for key in map(key_of, files):
+        stems[key[:-1]].add(key[-1])
+    return stems
+
+
+def partner_folders(
+    tree: Tree, labels: dict[Key, set[str]], images: dict[Key, set[str]]
+) -> dict[Key, list[Key]]:
+    """A label folder pairs with an image folder that has its stems, if each one's path is the
+    likest to the other's, and neither has a partner already, in any format."""
+    texts = stems_by_folder(tree.ending(".txt", ".xml"))
+    taken = {folder for folder in images if images[folder] & texts[folder]}
+    distances = {}
+    least: dict[tuple[str, Key], int] = {}
+    for label in sorted(labels.keys() - taken):
+        for image in images:
+            if not labels[label].isdisjoint(images[image]) and not contradict(label, image):
+                distance = distances[label, image] = len(words_of(label) ^ words_of(image))
+                for end in (("label", label), ("image", image)):
+                    least[end] = min(distance, least.get(end, distance))
+
+    partners = defaultdict(list)
+    for (label, image), distance in distances.items():
+        if image not in taken and distance == least["label", label] == least["image", image]:
+            partners[label].append(image)
+    return partners
+
+
+def words_of(folder: Key) -> set[str]:
+    return set(re.findall(r"[^\W_]+", " ".join(folder))) - FILLER_WORDS
+
+
+def contradict(first: Key, second: Key) -> bool:
+    for meaning_of in (split_of, view_of):
+        if len({meaning_of(*first), meaning_of(*second)} - {None}) > 1:
+            return True
+    return differ_in_number("/".join(first), "/".join(second))
 
 
 def images_for(tree: Tree, labels: dict[Key, Parts], backgrounds: bool) -> dict[Key, Parts]:
@@ -43,58 +160,3 @@ def images_for(tree: Tree, labels: dict[Key, Parts], backgrounds: bool) -> dict[
         note = f"{len(left_out):,} images have no labels, and are left out"
         tree.notes.append(f"{note}: {first_few(left_out)}")
     return images
-
-
-def read_label_files(
-    tree: Tree,
-    files: Sequence[Parts],
-    read_label: ReadLabel,
-    declarations: Sequence[Declaration] = (),
-    backgrounds: bool = False,
-) -> list[Annotations]:
-    """Each split's frames. With `backgrounds`, an image with no label file has no boxes, unless
-    most of its folder is like that: then nobody has labelled it yet."""
-    labels = {key_of(parts): parts for parts in files}
-    images = images_for(tree, labels, backgrounds)
-    if not labels.keys() & images.keys():
-        return []
-    in_folder = Counter(key[:-1] for key in images)
-    labels_in_folder = Counter(key[:-1] for key in labels)
-    names = dict(images)
-    for key, label in labels.items():  # one that has lost its image is reported later
-        if key[:-1] in in_folder:
-            names.setdefault(key, label)
-    orphans = sorted({"/".join(label[:-1]) for key, label in labels.items() if key not in names})
-    if orphans:
-        tree.notes.append(f"label folders with no images, and so left out: {first_few(orphans)}")
-
-    splits = Splits(tree, names, declarations)
-    keys_of_split = defaultdict(list)
-    for key in sorted(names):
-        keys_of_split[splits.of(key)[0]].append(key)
-    if None in keys_of_split and len(keys_of_split) > 1:
-        stray = ["/".join(names[key]) for key in keys_of_split.pop(None)]
-        tree.notes.append(
-            f"{len(stray):,} images are in no split, and left out: {first_few(stray)}"
-        )
-
-    sources = []
-    for split, keys in keys_of_split.items():
-        categories: Categories = {}
-        frames = []
-        for number, key in enumerate(keys, start=1):
-            if key in labels:
-                with reading(tree.path(labels[key])):
-                    frame, classes = read_label(labels[key], splits.of(key)[1])
-                ids = [categories.setdefault(name, len(categories)) for name in classes]
-                frame.labels = np.array(ids, dtype=int)
-            else:
-                frame = make_frame(np.empty((0, 4)), FRACTIONS)
-                frame.labelled = 2 * labels_in_folder[key[:-1]] >= in_folder[key[:-1]]
-            frame.id, frame.name = number, "/".join(names[key])
-            if key in images:
-                tree.attach(frame, images[key])
-            frames.append(frame)
-        folder = tree.path(labels.get(keys[0], names[keys[0]])).parent
-        sources.append(Annotations(folder, frames, categories, split))
-    return sources

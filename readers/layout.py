@@ -1,24 +1,31 @@
-"""The files below a folder, as someone downloaded, exported or rearranged it.
+"""The files that the user pointed at, as someone downloaded, exported or rearranged them."""
 
-No path is fixed: an image is found by its name, wherever it lies.
-"""
-
-import filecmp
 import os
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
-from readers.frames import Frame
-from readers.words import MAVREC_NAME, fold, is_split_name, split_of, view_of
+from readers.finder import Finder, Parts
+from readers.frames import RULES
+from readers.words import fold, is_split_name, stem_of
 from runtime.cli import Problem
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
+DECLARATION_SUFFIXES = (".yaml", ".yml", ".data")
+LABEL_SUFFIXES = (  # of our formats, and of those that a refusal should name
+    ".json", ".jsonl", ".ndjson", ".xml", ".txt", ".csv", ".tsv", ".xlsx", ".lst", ".list",
+    ".parquet", ".tfrecord", ".record", ".mat", ".pkl", ".zip", ".tar", ".gz",
+)  # fmt: skip
+SPLIT_WORD = re.compile(r"(?<![a-z])(val|valid|validation|test|splits?)(?![a-z])", re.IGNORECASE)
+EXPORT_MARK = "crossvl-export.txt"
 
-Parts = tuple[str, ...]  # a path below the root
 
-
-def walk(folder: Path, ancestors: tuple[str, ...] = ()) -> Iterator[Parts]:
+def walk(
+    folder: Path, skip: Callable[[Path], bool] | None = None, ancestors: tuple[str, ...] = ()
+) -> Iterator[Parts]:
     """Every visible file below `folder`, through links, in a fixed order."""
     real = os.path.realpath(folder)
     if real in ancestors:  # a link that loops
@@ -28,39 +35,61 @@ def walk(folder: Path, ancestors: tuple[str, ...] = ()) -> Iterator[Parts]:
         if not name.startswith("."):
             yield (name,)
     for name in sorted(folders):
-        if not name.startswith(".") and name != "__MACOSX":
-            for parts in walk(folder / name, (*ancestors, real)):
+        if not (name.startswith(".") or name == "__MACOSX" or (skip and skip(folder / name))):
+            for parts in walk(folder / name, skip, (*ancestors, real)):
                 yield (name, *parts)
 
 
-def shared_depth(first: Parts, second: Parts) -> int:
-    return len(os.path.commonprefix([first, second]))
+def start_of(path: Path) -> str:
+    """Enough of a file to tell what it is; nothing, if it is not there."""
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(1 << 16).decode(errors="ignore").replace("\0", "")
+    return ""
+
+
+def our_marks(folder: Path) -> list[str]:
+    """The files which show that detect.py or an export wrote this folder."""
+    marks = [EXPORT_MARK] if start_of(folder / EXPORT_MARK) else []
+    if re.match(r'\[\r?\n(\{"file": .*"cut_off"|\])', start_of(folder / "detections.json")):
+        marks += ["detections.json"] + [f"dataset/{mark}" for mark in our_marks(folder / "dataset")]
+    return marks
 
 
 class Tree:
-    def __init__(self, root: Path) -> None:
-        if not root.is_dir():
-            raise Problem(f"{root}: not a folder")
-        self.root = root
-        self.files = list(walk(root))
-        self.coco_files: list[Parts] = []  # read or not
-        self.outside: set[Path] = set()  # other folders that its declarations name
-        self.notes: list[str] = []  # on what the readers passed over
+    """A folder's files or, given a data.yaml, those beside it and those that it names."""
 
-        # a/b/c.png is listed under c.png, b/c.png and a/b/c.png.
-        self.images_by_tail: dict[Parts, list[Parts]] = defaultdict(list)
-        self.image_folders: set[str] = set()
-        for image in self.ending(*IMAGE_SUFFIXES):
-            folded = tuple(map(fold, image))
-            self.image_folders.update(folded[-2:-1])
-            for start in range(len(image)):
-                self.images_by_tail[folded[start:]].append(image)
+    def __init__(self, given: Path, rules: int = RULES) -> None:
+        self.rules = rules
+        self.notes: list[str] = []  # on what was passed over
+        self.coco_files: list[Parts] = []  # read or not
+        self.read: set[Path] = set()  # the files that gave boxes or splits, but for label files
+        self.yaml = given.name if given.is_file() else ""
+        self.root = given.parent if self.yaml else given
+        if not given.is_dir() and not self.yaml.lower().endswith(DECLARATION_SUFFIXES):
+            raise Problem(f"{given}: give a data set's folder, or its data.yaml")
+        self.is_export = bool(our_marks(self.root))
+        self.files = dict.fromkeys(walk(self.root, lambda path: bool(self.yaml) or self.skip(path)))
+        self.walked = set() if self.yaml else {Path(os.path.abspath(self.root))}
+
+    def skip(self, folder: Path) -> bool:
+        """Our own runs and exports are data only where the user points at them."""
+        marks = [] if self.is_export else our_marks(folder)
+        if marks:
+            advice = f"to read it, point at it, or delete its {' and '.join(marks)}"
+            self.notes.append(f"{folder} is our own output, so it is not read; {advice}")
+        is_run = all(os.path.isfile(folder / name) for name in ("log.jsonl", "config.json"))
+        return bool(marks) or is_run
 
     def ending(self, *suffixes: str) -> list[Parts]:
         return [parts for parts in self.files if parts[-1].lower().endswith(suffixes)]
 
     def path(self, parts: Parts) -> Path:
         return self.root.joinpath(*parts)
+
+    @cached_property
+    def images(self) -> Finder:
+        images = self.ending(*IMAGE_SUFFIXES)
+        return Finder((tuple(map(fold, image)), image) for image in images)
 
     def locate(self, written: str, folders: Sequence[Path]) -> Parts | None:
         """The file or folder that a declaration means by a path, which may be another machine's:
@@ -79,70 +108,38 @@ class Tree:
         return self.include(outside[0]) if outside else None
 
     def include(self, path: Path) -> Parts:
-        """What lies outside the root joins the files under its whole path, with its labels."""
-        for root, inner in (
-            (Path(os.path.abspath(self.root)), path),
-            (self.root.resolve(), path.resolve()),
-        ):
-            if inner.is_relative_to(root):
-                return inner.relative_to(root).parts
+        """Add a folder that a declaration names, or a list's folder, with its labels."""
         images = path if path.is_dir() else path.parent
         labels = Path("/labels/".join(f"{images.as_posix()}/".rsplit("/images/", 1)))
-        for folder in {images, labels} - self.outside:
-            self.outside.add(folder)
-            self.files += [folder.parts + parts for parts in walk(folder)]
+        for folder in sorted({images, labels} - self.walked):
+            self.walked.add(folder)
+            above = self.parts_of(folder)
+            self.files |= dict.fromkeys(above + parts for parts in walk(folder, self.skip))
+        return self.parts_of(path)
+
+    def parts_of(self, path: Path) -> Parts:
+        """Below the root; or its whole path, if it lies outside."""
+        for absolute in (os.path.abspath, os.path.realpath):
+            if Path(absolute(path)).is_relative_to(absolute(self.root)):
+                return Path(absolute(path)).relative_to(absolute(self.root)).parts
         return path.parts
 
-    def find_image(self, name: str, source: Parts) -> Parts | None:
-        """The image that the annotation file `source` means by `name`: of those that it can mean,
-        the longest match of its path, and then the nearest to `source`."""
-        pieces = name.replace("\\", "/").split("/")
-        written = tuple(piece for piece in pieces if piece not in ("", ".", ".."))
-        wanted = tuple(map(fold, written))
-        for start in range(len(wanted)):
-            matches = self.images_by_tail.get(wanted[start:], [])
-            matches = [image for image in matches if self.can_mean(image, wanted, source)]
-            if matches:
-                return self.nearest(matches, written, source)
-        return None
+    def unread(self, stems: Collection[str] = ()) -> list[Path]:
+        """The files that may hold labels or splits, with the likeliest first: they name images, or
+        speak of a split. `stems` are those of the images whose labels were read."""
+        kinds = defaultdict(list)
+        for parts in self.ending(*LABEL_SUFFIXES, *DECLARATION_SUFFIXES):
+            stem, suffix = os.path.splitext(fold(parts[-1]))
+            if stem not in stems and "readme" not in stem and self.path(parts) not in self.read:
+                kinds[parts[:-1], suffix].append(parts)
 
-    def can_mean(self, image: Parts, wanted: Parts, source: Parts) -> bool:
-        # Never an image of another split or view, unless the name itself says so.
-        for meaning_of in (split_of, view_of):
-            images, sources = meaning_of(*image[:-1]), meaning_of(*source)
-            if images and sources and images not in (sources, meaning_of(*wanted[:-1])):
-                return False
-        # A folder of another machine means nothing here, but one clip's frame never stands in
-        # for another's.
-        if len(wanted) > 1 and wanted[-2] in self.image_folders:
-            return wanted[-2] in map(fold, image)
-        return True
-
-    def nearest(self, images: list[Parts], written: Parts, source: Parts) -> Parts:
-        if len(images) == 1:
-            return images[0]
-
-        def closeness(image: Parts) -> tuple[int, int, bool, bool]:
-            same_split = split_of(*image[:-1]) == split_of(*source)
-            same_view = view_of(*image[:-1]) == view_of(*source)
-            depth = shared_depth(image, source)
-            directly_below = len(image) == depth + len(written)
-            same_case = image[-1] == written[-1]
-            return same_split + same_view, depth, directly_below, same_case
-
-        best = max(images, key=closeness)
-        for other in images:
-            tied = other != best and closeness(other) == closeness(best)
-            if tied and not filecmp.cmp(self.path(best), self.path(other), shallow=False):
-                raise Problem(
-                    f"{self.path(source)}: '{'/'.join(written)}' could be {'/'.join(best)} or "
-                    f"{'/'.join(other)}; put its folder in its file_name"
-                )
-        return best
-
-    def attach(self, frame: Frame, image: Parts, source: Parts = ()) -> None:
-        """Give a frame its file, and the view that its annotation file, folder or name says."""
-        frame.path, frame.parts = self.path(image), image
-        mavrec = MAVREC_NAME.search(image[-1])
-        clip = mavrec["clip"] if mavrec else ""
-        frame.view = view_of(*source) or view_of(*image[:-1]) or view_of(clip) or ""
+        images = {stem_of(parts[-1]) for parts in self.ending(*IMAGE_SUFFIXES)}
+        ranked = []
+        for parts in (parts for kind in kinds.values() for parts in kind[:20]):
+            start = start_of(self.path(parts))
+            names = [parts[-1], *re.findall(r"[^\s\"',;:<>/\\]+", start)]
+            named = images.intersection(map(stem_of, names))
+            has_split = bool(SPLIT_WORD.search(" ".join([*parts, start])))
+            if named or has_split or not stems:
+                ranked.append((-len(named), not has_split, -len(start), self.path(parts)))
+        return [path for *_, path in sorted(ranked)]

@@ -1,10 +1,14 @@
 """The photos and videos that detect.py is given. One that cannot be read stops no other."""
 
+import mimetypes
+import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
+import av
 import supervision as sv
 from PIL import Image, ImageOps
 
@@ -14,7 +18,7 @@ from readers.layout import IMAGE_SUFFIXES, walk
 from runtime.cli import Problem, first_few, progress, say
 from runtime.parallel import prefetch
 
-VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts")
+TEXT_CODECS = ("ansi", "bintext", "xbin", "idf")  # FFmpeg would play a text file
 OUTPUTS = Path("detections")  # where detect.py writes by default
 PIXELS_AT_ONCE = 64_000_000  # in all threads of one stage
 
@@ -31,12 +35,12 @@ class Media:
     def __init__(self, source: Path, stride: int = 1) -> None:
         self.stride = stride  # of a video's frames
         self.root = source.parent if source.is_file() else source
-        names = [Path(source.name)] if source.is_file() else media_in(source)
-        self.videos = [name for name in names if name.suffix.lower() in VIDEO_SUFFIXES]
-        self.images = [name for name in names if name.suffix.lower() not in VIDEO_SUFFIXES]
-        self.readable: list[
-            tuple[Path, tuple[int, int]]
-        ] = []  # the images so far, with their sizes
+        if source.is_file():
+            name = Path(source.name)
+            self.images, self.videos = ([], [name]) if is_video(source) else ([name], [])
+        else:
+            self.images, self.videos = media_in(source)
+        self.readable: list[tuple[Path, tuple[int, int]]] = []  # the images so far
         self.failures: list[str] = []
 
     def read_image(self, name: Path) -> Image.Image | None:
@@ -101,19 +105,36 @@ class Media:
             say(f"note: {path} gave {count} of the {expected} frames that its header suggests")
 
 
-def media_in(folder: Path) -> list[Path]:
-    names, skipped = [], []
+def is_video(path: Path) -> bool:
+    """Whether FFmpeg finds two frames in it. A damaged one is known by its name, to be reported."""
+    if path.suffix.lower() in IMAGE_SUFFIXES:
+        return False
+    with suppress(av.FFmpegError), av.open(os.path.abspath(path), metadata_errors="ignore") as file:
+        for stream in file.streams.video[:1]:
+            if stream.codec_context and stream.codec_context.name not in TEXT_CODECS:
+                packets = (packet for packet in file.demux(stream) if packet.size)
+                if len(list(islice(packets, 2))) == 2:
+                    return True
+    return (mimetypes.guess_type(path.name)[0] or "").startswith("video/")
+
+
+def media_in(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Its images and its videos."""
+    images, videos, skipped = [], [], []
     outputs = OUTPUTS.resolve()
     given_an_output = folder.resolve().is_relative_to(outputs)
     for parts in walk(folder):
         name = Path(*parts)
-        is_output = not given_an_output and (folder / name).resolve().is_relative_to(outputs)
-        if name.suffix.lower() in IMAGE_SUFFIXES + VIDEO_SUFFIXES and not is_output:
-            names.append(name)
+        if not given_an_output and (folder / name).resolve().is_relative_to(outputs):
+            skipped.append(name)
+        elif name.suffix.lower() in IMAGE_SUFFIXES:
+            images.append(name)
+        elif (folder / name).is_file() and is_video(folder / name):
+            videos.append(name)
         else:
             skipped.append(name)
-    if not names:
+    if not images and not videos:
         raise Problem(f"{folder}: not an image, a video, or a folder that holds any")
     if skipped:
         say(f"note: skipping earlier outputs and files of other kinds: {first_few(skipped)}")
-    return names
+    return images, videos

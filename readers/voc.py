@@ -2,32 +2,32 @@
 
 import re
 
-import numpy as np
 from defusedxml import ElementTree
 from supervision.dataset.formats.pascal_voc import detections_from_xml_obj
 
-from readers.frames import Annotations, Frame, around_rotated
-from readers.label_files import make_frame, read_label_files
-from readers.layout import Parts, Tree
+from readers.coco_file import DIFFICULT, Image
+from readers.finder import Parts
+from readers.frames import Annotations, around_rotated
+from readers.label_files import read_label_files
+from readers.layout import Tree
 from runtime.files import read_text
 
 ROTATION = "attributes/attribute[name='rotation']/value"  # as CVAT writes it
 
 
 def find_voc(tree: Tree) -> list[Annotations]:
-    def read_label(label: Parts, _: object) -> tuple[Frame, list[str]]:
+    def read_label(label: Parts, _: object) -> Image:
         root = ElementTree.parse(tree.path(label)).getroot()
         objects = root.findall("object")
         found, classes = detections_from_xml_obj(root, [], (1, 1))
-        boxes = around_rotated(
-            found.xyxy, [float(each.findtext(ROTATION) or 0) for each in objects]
-        )
-        size = float(root.findtext("size/width") or 0), float(root.findtext("size/height") or 0)
-        frame = make_frame(boxes, size)
-        flags = [each.findtext("difficult", "").strip().lower() for each in objects]
-        frame.difficult = np.isin(flags, ["1", "true"])
-        labels = [] if found.class_id is None else found.class_id.tolist()
-        return frame, [classes[label] for label in labels]
+        rotations = [float(each.findtext(ROTATION) or 0) for each in objects]
+        boxes = []
+        for row, corners in enumerate(around_rotated(found.xyxy, rotations).tolist()):
+            name = classes[found.class_id[row]]  # type: ignore[index]
+            difficult = objects[row].findtext("difficult", "").strip().lower() in ("1", "true")
+            boxes.append({"category_id": name, "bbox": corners, DIFFICULT: difficult})
+        size = {side: float(root.findtext(f"size/{side}") or 0) for side in ("width", "height")}
+        return size | {"annotations": boxes}
 
     labels = []
     for parts in tree.ending(".xml"):

@@ -1,5 +1,6 @@
 """What the words in a path say: its split, its view, its clip."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -28,6 +29,16 @@ def fold(name: str) -> str:
     return unicodedata.normalize("NFC", name).lower()
 
 
+def stem_of(name: str) -> str:
+    return fold(os.path.splitext(name)[0])
+
+
+def differ_in_number(first: str, second: str) -> bool:
+    """As day1 and day2 do."""
+    ours, theirs = (dict(re.findall(r"([^\W\d_]*)[ _-]?(\d+)", text)) for text in (first, second))
+    return any(int(ours[word]) != int(theirs[word]) for word in ours.keys() & theirs.keys())
+
+
 @cache
 def words_in(name: str) -> frozenset[str]:
     name = re.sub(r"ground.?truth", "", name.lower())
@@ -43,6 +54,7 @@ def meaning(parts: Sequence[str], words: dict[str, str]) -> str | None:
     return None
 
 
+@cache
 def is_split_name(part: str) -> bool:
     """`val2017` is, and `test_site_3` only has a split's word in it."""
     words = words_in(part) - PLAIN_WORDS - VIEW_WORDS.keys()
@@ -66,6 +78,7 @@ def split_of(*parts: str) -> str | None:
     return meaning([*files, *beside_images, *folders, *parts], SPLIT_WORDS)
 
 
+@cache
 def view_of(*parts: str) -> str | None:
     """The innermost wins, as in drone_project/ground."""
     return meaning(parts[::-1], VIEW_WORDS)

@@ -1,16 +1,19 @@
 """YOLO: a text file for each image, with a row for each box, in fractions of the image."""
 
 import re
+from typing import Any
 
 import numpy as np
 from supervision.dataset.formats.yolo import yolo_annotations_to_detections
 
 from readers import visdrone
 from readers.checks import reading
+from readers.coco_file import IGNORED, Image
 from readers.declarations import Declaration, key_of
-from readers.frames import FRACTIONS, Annotations, Frame
-from readers.label_files import make_frame, read_label_files
-from readers.layout import IMAGE_SUFFIXES, Parts, Tree
+from readers.finder import Parts
+from readers.frames import FRACTIONS, Annotations
+from readers.label_files import read_label_files
+from readers.layout import DECLARATION_SUFFIXES, IMAGE_SUFFIXES, Tree
 from readers.yolo_config import ClassLists, read_declaration
 from runtime.files import read_text
 
@@ -19,18 +22,25 @@ NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 def find_yolo(tree: Tree) -> list[Annotations]:
     declarations = []
-    for parts in tree.ending(".yaml", ".yml", ".data"):
+    for parts in [(tree.yaml,)] if tree.yaml else tree.ending(*DECLARATION_SUFFIXES):
         with reading(tree.path(parts)):
             declarations.append(read_declaration(tree, parts))
     declarations = [each for each in declarations if each.names or each.entries]
 
+    if tree.yaml and not any(each.entries for each in declarations):  # it has only the names
+        tree.include(tree.root.absolute())
+
     images = set(map(key_of, tree.ending(*IMAGE_SUFFIXES)))
+    image_folders = {key[:-1] for key in images}
     rows: dict[Parts, list[list[str]]] = {}
     for parts in tree.ending(".txt"):
         text = read_text(tree.path(parts), "replace")
         its_rows = [row for row in map(fields_of, text.splitlines()) if row != [""]]
-        cannot_be_a_caption = key_of(parts) in images and ("labels" in parts or not its_rows)
-        if (cannot_be_a_caption or any(map(is_box, its_rows))) and not visdrone.ROW.match(text):
+        if key_of(parts) in images:
+            is_label = "labels" in parts or not its_rows  # and so no caption
+        else:
+            is_label = not its_rows and key_of(parts)[:-1] not in image_folders
+        if (is_label or any(map(is_box, its_rows))) and not visdrone.ROW.match(text):
             rows[parts] = its_rows
     lengths = [len(row) for its_rows in rows.values() for row in its_rows]
     if not lengths:
@@ -40,9 +50,17 @@ def find_yolo(tree: Tree) -> list[Annotations]:
     has_polygons = sum(length >= 9 for length in lengths) > lengths.count(7)
     class_lists = ClassLists(tree, declarations)
 
-    def read_label(label: Parts, declaration: Declaration | None) -> tuple[Frame, list[str]]:
+    def read_label(label: Parts, declaration: Declaration | None) -> Image:
         names = declaration.names if declaration and declaration.names else class_lists.near(label)
-        return read_boxes(rows[label], names, has_polygons)
+        image = {
+            "width": 1,
+            "height": 1,
+            "annotations": read_boxes(rows[label], names, has_polygons),
+        }
+        original = tree.path(label).parent.parent / "annotations" / label[-1]
+        if tree.rules > 2 and visdrone.is_visdrone(original):  # its converters drop the regions
+            image[IGNORED] = visdrone.read_file(original)[IGNORED]
+        return image
 
     files = sorted(rows, key=lambda parts: bool(rows[parts]))  # an empty one yields to a namesake
     return read_label_files(tree, files, read_label, declarations, backgrounds=True)
@@ -64,7 +82,7 @@ def is_box(row: list[str]) -> bool:
 
 def read_boxes(
     rows: list[list[str]], names: dict[int, str], has_polygons: bool
-) -> tuple[Frame, list[str]]:
+) -> list[dict[str, Any]]:
     """A polygon gives the box around it. Seven values are a triangle only if most have more."""
     classes = []
     for row in rows:
@@ -80,4 +98,5 @@ def read_boxes(
     boxes = yolo_annotations_to_detections(lines, FRACTIONS, with_masks=False).xyxy
     if np.abs(boxes).max(initial=0) > 2:
         raise ValueError("its coordinates are not fractions of the image")
-    return make_frame(boxes, FRACTIONS), classes
+    named = zip(classes, boxes.tolist(), strict=True)
+    return [{"category_id": name, "bbox": corners} for name, corners in named]

@@ -10,12 +10,14 @@ from pathlib import Path
 import yaml
 
 from readers.declarations import Declaration
-from readers.layout import Parts, Tree
+from readers.finder import Parts
+from readers.layout import Tree
 from readers.words import SPLIT_WORDS
 from runtime.cli import Problem
 from runtime.files import read_text
 
 USUAL_NAMES = ("data.yaml", "dataset.yaml")
+EMPTY = ("", "null", "~")
 
 
 def read_declaration(tree: Tree, source: Parts) -> Declaration:
@@ -38,18 +40,24 @@ def read_declaration(tree: Tree, source: Parts) -> Declaration:
                 raise ValueError(f"the class {number}'s name is not text")
             declaration.names[int(number)] = name
 
-    base = path.parent / str(content.get("path", "")).replace("\\", "/")
-    folders.insert(0, base if os.path.isdir(base) else path.parent)
-    absent = []
+    entries = []
     for key, value in content.items():
-        split = SPLIT_WORDS.get(key.lower())
         for written in value if isinstance(value, list) else [value]:
-            if split and isinstance(written, str) and written not in ("", "null", "~"):
-                entry = tree.locate(written, folders)
-                if entry is None:
-                    absent.append(f"{path}: its {key}, {written}, is not there")
-                else:
-                    declaration.entries.setdefault(split, []).append(entry)
+            if key.lower() in SPLIT_WORDS and isinstance(written, str) and written not in EMPTY:
+                entries.append((key, written))
+    base = Path(os.path.abspath(path.parent / str(content.get("path", "")).replace("\\", "/")))
+    if entries and os.path.isdir(base) and content.get("path"):
+        copy = copy_of(base, entries[0][1], [*folders, Path(os.path.abspath(path)).parent.parent])
+        if not copy.samefile(base):
+            tree.notes.append(f"{path}: its path, {base}, is not read, since {copy} is a copy")
+        folders.insert(0, copy)
+    absent = []
+    for key, written in entries:
+        entry = tree.locate(written, folders)
+        if entry is None:
+            absent.append(f"{path}: its {key}, {written}, is not there")
+        else:
+            declaration.entries.setdefault(SPLIT_WORDS[key.lower()], []).append(entry)
 
     if "kpt_shape" in content:
         if declaration.entries or path.name in USUAL_NAMES:
@@ -58,6 +66,19 @@ def read_declaration(tree: Tree, source: Parts) -> Declaration:
     if declaration.names or declaration.entries:
         tree.notes += absent
     return declaration
+
+
+def copy_of(base: Path, entry: str, folders: list[Path]) -> Path:
+    """A copied data set still has its original's `path:`, which is `base`. So a folder here that
+    ends as that path does, and also has its `entry`, comes first."""
+    target = Path(os.path.abspath(base / entry.replace("\\", "/")))
+    if base in target.parents and os.path.exists(target):
+        for folder in folders:
+            for start in range(1, len(base.parts) + 1):
+                copy = folder.joinpath(*base.parts[start:])
+                if os.path.exists(copy / target.relative_to(base)):
+                    return copy
+    return base
 
 
 def read_names(path: Path) -> list[str]:
@@ -85,7 +106,7 @@ class ClassLists:
                 if label[:depth] in lists:
                     return self.agreed(label[:depth], lists is self.declared_in)
         where = "listed in a data.yaml or a classes.txt"
-        raise Problem(f"{self.tree.root}: YOLO labels need their class names, {where}")
+        raise Problem(f"{self.tree.path(label)}: YOLO labels need their class names, {where}")
 
     def agreed_in(self, folder: Parts, declared: bool) -> dict[int, str]:
         def rank(source: Parts) -> tuple[bool, bool, int]:

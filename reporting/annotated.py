@@ -15,7 +15,7 @@ from PIL import Image
 from readers.media import Media
 from reporting import pictures
 from reporting.export import Export
-from runtime.cli import Problem, stop_requests
+from runtime.cli import Problem
 from runtime.files import atomic_write
 from runtime.parallel import prefetch
 
@@ -60,7 +60,7 @@ class Writer:
             image = self.media.read_image(name) if self.pictures or self.export else None
             try:
                 if image and self.export:
-                    self.export.add(name.with_suffix(""), name.suffix, image, found)
+                    self.export.add(name, image, found, self.media.root / name)
                 if image and self.pictures:
                     pictures.save(draw(image, found, record), self.out / name)
             except Problem as problem:
@@ -81,7 +81,7 @@ class Writer:
             number, found, image = item
             record = record_of(name, info.resolution_wh, found) | {"frame": number}
             if self.export:
-                self.export.add(Path(f"{name.with_suffix('')}_{number:06}"), ".jpg", image, found)
+                self.export.add(Path(f"{name.with_suffix('')}_{number:06}.jpg"), image, found, None)
             return record, sv.pillow_to_cv2(draw(image, found, record)) if self.pictures else None
 
         images = self.media.frames_of(name) if self.pictures or self.export else repeat(None)
@@ -127,12 +127,11 @@ def frames_in(video: Path) -> int | None:
         return 0
 
 
-def write_records(path: Path, records: Iterable[Record], failures: list[str]) -> Counter[str]:
-    """Each is written as it comes, so a long video needs no more memory than a short one, and
-    Ctrl-C keeps those so far. Returns the totals."""
+def write_records(path: Path, records: Iterable[Record]) -> Counter[str]:
+    """Each is written as it comes, so a long video needs no more memory than a short one.
+    Returns the totals."""
     counts: Counter[str] = Counter()
     with (
-        stop_requests() as stop_signal,
         atomic_write(path) as scratch,
         scratch.open("w", encoding="utf-8", errors="backslashreplace") as file,
     ):
@@ -141,8 +140,5 @@ def write_records(path: Path, records: Iterable[Record], failures: list[str]) ->
             file.write(",\n" if counts else "\n")
             file.write(json.dumps(record, ensure_ascii=False))
             counts.update(frames=1, boxes=len(record["detections"]), cut_off=record["cut_off"])
-            if stop_signal():
-                failures.append("stopped before the end")
-                break
         file.write("\n]\n")
     return counts

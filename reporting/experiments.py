@@ -81,7 +81,8 @@ class Experiment:
 
     def leaks(self) -> list[str]:
         """Its runs share their data and starting weights, so the first speaks for all."""
-        first, figures = self.results[0], {}
+        first = self.results[0]
+        figures: dict[str, Any] = {}
         for split in first["gap"]:
             figures |= {f"{split} {view}": each for view, each in first[split].items()}
         return leaks(figures)

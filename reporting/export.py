@@ -1,57 +1,156 @@
-"""detect.py --export: the images and their boxes as a data set, so that a model can pre-label."""
+"""Data sets for other programs: data.py's frames, and detect.py's images with a model's boxes."""
 
+import os
+import re
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from threading import Lock
+from typing import Any
 
 import numpy as np
 import supervision as sv
+import yaml
 from PIL import Image
 
-from readers.frames import has_area
+from readers.coco_file import DIFFICULT, IGNORED
+from readers.frames import Categories, Dataset, Frame, box_areas, by_view, has_area
+from readers.images import decode_frame, exif_of_copy
+from readers.layout import EXPORT_MARK
 from reporting import pictures
-from runtime.files import read_json, write_json
+from runtime.cli import progress
+from runtime.files import atomic_write, write_json, write_text
+
+MARK = (
+    "CrossVL exported this folder. While this file is here, it is read only if you point at it.\n"
+)
+
+
+def numbered(classes: Sequence[str]) -> Categories:
+    return {name: number for number, name in enumerate(classes, start=1)}
+
+
+def as_coco(frames: Sequence[Frame], ids: Categories) -> dict[str, Any]:
+    """In the pixels of the files, and with their paths below the folder that they share.
+    `ids` has each label's, in order."""
+    shared = len(os.path.commonprefix([frame.parts[:-1] for frame in frames]))
+    image_ids = [frame.id for frame in frames]
+    if len({each for each in image_ids if isinstance(each, int)}) < len(frames):
+        image_ids = list(range(1, len(frames) + 1))
+    category_ids = list(ids.values())
+
+    images: list[dict[str, Any]] = []
+    boxes: list[dict[str, Any]] = []
+    for image_id, frame in zip(image_ids, frames, strict=True):
+        name = "/".join(part.strip("/\\:") for part in frame.parts[shared:]).lstrip("/")
+        width, height = map(int, frame.file_size)
+        images.append({"id": image_id, "file_name": name, "width": width, "height": height})
+        scale = np.tile(np.divide(frame.file_size, frame.size), 2)
+        if len(frame.ignored):
+            images[-1][IGNORED] = (frame.ignored * scale).tolist()
+        if moment := re.fullmatch(r"scene (.+) frame (.+)", frame.moment):
+            images[-1] |= {"scene": moment[1], "frameID": moment[2]}
+        for row, bbox in enumerate(sv.xyxy_to_xywh(frame.boxes * scale).tolist()):
+            box = {"id": len(boxes) + 1, "image_id": image_id, "bbox": bbox}
+            box["category_id"] = category_ids[frame.labels[row]]
+            box["area"] = frame.areas[row].item()
+            box["iscrowd"] = int(frame.crowd[row] or frame.difficult[row])
+            boxes.append(box | {DIFFICULT: True} if frame.difficult[row] else box)
+    categories = [{"id": number, "name": name} for name, number in ids.items()]
+    return {"info": {}, "images": images, "annotations": boxes, "categories": categories}
+
+
+def shared_ids(dataset: Dataset) -> Categories:
+    """Other detectors need the same ids in every split. They are the data's own, if those are."""
+    own = {}
+    for name in dataset.classes:
+        ids = {part[name] for part in dataset.category_ids.values() if name in part}
+        if len(ids) == 1 and isinstance(min(ids), int):
+            own[name] = min(ids)
+    return own if len(set(own.values())) == len(dataset.classes) else numbered(dataset.classes)
+
+
+def write_dataset(dataset: Dataset, out: Path) -> None:
+    """OUT/SPLIT/VIEW has copies of the images, and annotations.json. It appears whole or not."""
+    with atomic_write(out.resolve()) as scratch:
+        write_text(scratch / EXPORT_MARK, MARK)
+        for split, frames in dataset.splits.items():
+            for view, group in by_view(frames).items():
+                folder = scratch / split if view == "main" else scratch / split / view
+                coco = as_coco(group, shared_ids(dataset))
+                if dataset.label == "[demo]":
+                    coco["info"] = {"crossvl_demo": True}
+                write_json(folder / "annotations.json", coco, indent=None)
+                for frame, image in zip(progress(group, split), coco["images"], strict=True):
+                    copy(frame, folder / image["file_name"])
+
+
+def copy(frame: Frame, path: Path) -> None:
+    if frame.apply_exif or frame.sideways:  # other programs differ on EXIF rotation
+        pictures.save(decode_frame(frame), path, exif=exif_of_copy(frame.path))
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(frame.path, path)
 
 
 class Export:
-    """Upright copies go into `images/` as they come, and the labels follow at the end."""
+    """detect.py's. Upright copies go into `images/` as they come, and labels follow at the end."""
 
     def __init__(self, folder: Path, kind: str) -> None:
         self.folder = folder
         self.kind = kind
-        self.found: dict[str, sv.Detections] = {}  # by the copy's path
+        self.found: dict[str, tuple[sv.Detections, tuple[int, int]]] = {}  # by the copy's name
         self.stems: set[str] = set()
         self.lock = Lock()
 
-    def add(self, name: Path, suffix: str, image: Image.Image, found: sv.Detections) -> None:
+    def add(self, name: Path, image: Image.Image, found: sv.Detections, file: Path | None) -> None:
         """Both formats want one flat folder, in which no two images share a stem."""
-        stem = "_".join(name.parts).encode(errors="replace")[-200:].decode(errors="ignore")
+        stem = "_".join(name.with_suffix("").parts)
+        stem = stem.encode(errors="replace")[-200:].decode(errors="ignore")
         with self.lock:
+            if not self.stems:
+                write_text(self.folder / EXPORT_MARK, MARK)
             while stem.lower() in self.stems:
                 stem += "_"
             self.stems.add(stem.lower())
-        is_jpeg = suffix.lower() in (".jpg", ".jpeg")
-        path = self.folder / "images" / f"{stem}{'.jpg' if is_jpeg else '.png'}"
-        pictures.save(image, path)
-        self.found[str(path)] = found.select(has_area(found.xyxy))
+        suffix = ".jpg" if name.suffix.lower() in (".jpg", ".jpeg") else ".png"
+        exif = exif_of_copy(file) if file else Image.Exif()
+        pictures.save(image, self.folder / "images" / f"{stem}{suffix}", exif=exif)
+        self.found[f"{stem}{suffix}"] = found.select(has_area(found.xyxy)), image.size
 
     def finish(self, classes: Sequence[str] | None) -> None:
         """With no `classes`, they are the names that the model gave."""
         names = {}
-        for path, found in self.found.items():
-            names[path] = list(map(str, found.data.get("class_name", [])))
+        for file, (found, _) in self.found.items():
+            names[file] = list(map(str, found.data.get("class_name", [])))
         classes = list(classes or sorted(set().union(*names.values())))
         label_of = {name: label for label, name in enumerate(classes)}
-        boxes = {}
-        for path in sorted(self.found):
-            labels = np.array([label_of[name] for name in names[path]], dtype=int)
-            boxes[path] = sv.Detections(self.found[path].xyxy, class_id=labels)
 
-        dataset = sv.DetectionDataset(classes, list(boxes), boxes)
+        frames = []
+        for number, file in enumerate(sorted(self.found), start=1):
+            found, size = self.found[file]
+            boxes = found.xyxy.astype(float).round(2)
+            labels = np.array([label_of[name] for name in names[file]], dtype=int)
+            crowd = np.zeros(len(boxes), dtype=bool)
+            frame = Frame(number, file, size, boxes, labels, box_areas(boxes), crowd)
+            frame.parts, frame.file_size = (file,), size
+            frames.append(frame)
         if self.kind == "yolo":
-            dataset.as_yolo(None, str(self.folder / "labels"), str(self.folder / "data.yaml"))
-            return
-        file = self.folder / "images" / "annotations.json"
-        dataset.as_coco(annotations_path=str(file))
-        coco = read_json(file) | {"licenses": []}  # supervision would put them under CC BY
-        write_json(file, coco | {"info": {"description": "labelled by a model"}}, indent=None)
+            write_yolo(self.folder, frames, classes)
+        else:
+            coco = as_coco(frames, numbered(classes))
+            coco["info"] = {"description": "labelled by a model"}
+            write_json(self.folder / "images" / "annotations.json", coco, indent=None)
+
+
+def write_yolo(folder: Path, frames: Sequence[Frame], classes: list[str]) -> None:
+    """supervision's writer would decode every image again, which Ctrl-C should not wait for."""
+    for frame in frames:
+        rows = []
+        for label, (x1, y1, x2, y2) in zip(frame.labels, frame.fractions(), strict=True):
+            box = (x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1
+            rows.append(f"{label} {' '.join(f'{value:.6f}' for value in box)}\n")
+        write_text(folder / "labels" / Path(frame.name).with_suffix(".txt"), "".join(rows))
+    keys = {"train": "images", "val": "images", "nc": len(classes), "names": classes}
+    remark = "# val repeats train. CrossVL holds out its own; for other programs, give it one.\n"
+    write_text(folder / "data.yaml", remark + yaml.safe_dump(keys, sort_keys=False))

@@ -94,9 +94,9 @@ def sheet(
     return grid([rows[view] for view in sorted(rows, reverse=True)])
 
 
-def save(picture: Image.Image, path: Path) -> None:
+def save(picture: Image.Image, path: Path, **options: Any) -> None:
     image_format = Image.registered_extensions().get(path.suffix.lower())
     if image_format not in Image.SAVE:
         raise Problem(f"{path}: a picture's name must end in .png, .jpg or the like")
     with atomic_write(path) as scratch:
-        picture.save(scratch, image_format, quality=92)
+        picture.save(scratch, image_format, quality=92, **options)

@@ -64,7 +64,7 @@ def scored(study: Study, other_detectors: dict[Path, dict[str, Any]]) -> Table:
 def split_scored_on(study: Study, result: dict[str, Any]) -> str | None:
     """The split on whose frames a predictions file was scored, if the study's tables show them."""
     for split, hashes in study.truth.items():
-        if hashes == (result["truth"], result.get("labels")):
+        if (result["truth"], result.get("labels")) in hashes:
             return split
     return None
 

@@ -99,7 +99,7 @@ class Study:
         self.view = next(iter(result["val"]))  # the one that selects
         self.label = trained[0].config["label"]
         self.mavrec = trained[0].config["mavrec"]
-        self.truth: dict[str, tuple[str, str]] = {}  # each split's hashes, set by report.py
+        self.truth: dict[str, set[Any]] = {}  # each split's hashes, set by report.py
 
     def untagged_forks(self) -> list[Experiment]:
         """They differ from another in their code alone. The original is the one in the folder

@@ -29,6 +29,11 @@ def cannot_write(path: Path, error: Exception) -> Problem:
     return Problem(f"cannot write {path} ({error}); {advice}")
 
 
+def is_unused(folder: Path) -> bool:
+    folder = folder.resolve()  # photos/new/.. does not exist, and is photos
+    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+
+
 def refuse_to_overwrite(output: Path, inputs: Iterable[Path]) -> None:
     target = output.resolve()  # data/new/../a.json does not exist, and is data/a.json
     if target.is_dir():

@@ -6,18 +6,21 @@ import signal
 import sys
 import weakref
 
+import av
 import numpy as np
 import pytest
 import supervision as sv
+import yaml
 from helpers import ROOT, call, refusal, train
 from PIL import Image
 
-from data import load_dataset
+from data import load_dataset, trained_on
 from decode.detector import Detector
 from decode.loading import load_florence
 from decode.nms import nms
 from evaluate import PredictOptions, make_detector
 from model import CrossVL
+from readers.fingerprint import fingerprint
 from readers.media import Media
 from reporting import pictures
 
@@ -98,7 +101,7 @@ def test_video(run, scenes, tmp_path):
         assert (info.width, info.height, info.fps, info.total_frames) == (160, 128, 10, 9)
 
 
-@pytest.mark.parametrize("name, frames, fails", [("a.mkv", 9, False), ("a.mkv", 0, True), ("a.mp4", 9, False)])
+@pytest.mark.parametrize("name, frames, fails", [("a.avi", 9, False), ("a.avi", 0, True), ("a.mp4", 9, False)])
 def test_a_short_video_gets_a_note_and_one_with_no_frames_fails(tmp_path, monkeypatch, capsys, name, frames, fails):
     monkeypatch.setattr(sv, "get_video_frames_generator", lambda *_: np.zeros((frames, 4, 4, 3), np.uint8))
     (tmp_path / name).touch()
@@ -215,3 +218,49 @@ def test_an_export_of_photos_and_strided_video_is_read_back(run, scenes, tmp_pat
             assert frame.size == (record["width"], record["height"])
             assert frame.boxes == pytest.approx(np.reshape([box["box"] for box in boxes], (-1, 4)), abs=0.02)
             assert [loaded.classes[label] for label in frame.labels] == [box["name"] for box in boxes]
+
+
+@pytest.mark.parametrize("kind", ["coco", "yolo"])
+def test_an_export_trains_under_any_name_and_is_never_taken_for_the_data(run, scenes, tmp_path, kind):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    expected = fingerprint(load_dataset([data]))
+    detect(run, scenes, data / "more/test", "--export", kind)
+    moved = shutil.copytree(data / "more/test/dataset", data / "more/val")
+    assert fingerprint(load_dataset([data])) == expected
+    assert "delete its crossvl-export.txt" in refusal(call, "data", data / "more")
+
+    seen = trained_on(str(run), [])
+    for folder in (data / "more/test", data / "more/test/dataset", moved):
+        splits = load_dataset([folder], seen=seen).splits
+        assert list(splits) == ["train", "val", "test"]
+        assert sum(frame.origin in seen for frame in splits["train"]) == 18  # though each was saved anew
+    if kind == "yolo":
+        keys = yaml.safe_load((moved / "data.yaml").read_bytes())
+        assert (moved / keys["train"]).is_dir() and (moved / keys["val"]).is_dir()
+
+
+@pytest.mark.parametrize("kind", ["coco", "yolo"])
+def test_an_export_is_whole_after_ctrl_c(run, scenes, tmp_path, monkeypatch, kind):
+    real = os.replace
+    monkeypatch.setattr(os, "replace", lambda *args: (real(*args), signal.raise_signal(signal.SIGINT)))
+    with pytest.raises(SystemExit, match="1"):  # it comes again and again, also as the labels are written
+        detect(run, scenes, tmp_path, "--export", kind, "--workers", 3)
+    monkeypatch.undo()
+    records = json.loads((tmp_path / "detections.json").read_bytes())
+    frames = load_dataset([tmp_path / "dataset"]).frames()
+    assert 0 < len(records) == len(frames) == len(list(tmp_path.glob("dataset/images/*.png"))) < 30
+
+
+def test_a_video_is_whatever_the_decoder_opens(run, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    for name, container in (("a.ts", "mpegts"), ("b.dav", "matroska"), ("c", "avi")):
+        with av.open(str(folder / name), "w", format=container) as file:
+            stream = file.add_stream("mpeg4", rate=25, width=64, height=64)
+            for noise in np.random.default_rng(0).integers(256, size=(3, 64, 64, 3), dtype=np.uint8):
+                file.mux(stream.encode(av.VideoFrame.from_ndarray(noise)))
+            file.mux(stream.encode())
+    (folder / "flight.txt").write_text("A long log of the flight.\n" * 2000)
+    Image.new("RGB", (64, 64)).save(folder / "still.ppm")
+    assert [record["file"] for record in detect(run, folder, tmp_path / "all")] == sorted(["a.ts", "b.dav", "c"] * 3)
+    assert len(detect(run, folder / "b.dav", tmp_path / "video")) == 3
+    assert "frame" not in detect(run, folder / "still.ppm", tmp_path / "still")[0]

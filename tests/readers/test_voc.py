@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import supervision as sv
-from helpers import BOXES, contents, save_image
+from helpers import BOXES, call, contents, refusal, save_image
 
 from data import load_dataset
 from evaluate import coco_map
@@ -75,3 +75,19 @@ def test_cvats_rotation(tmp_path):
     turned = "<attributes><attribute><name>rotation</name><value>90.0</value></attribute></attributes>"
     write_voc(tmp_path, "a", f"<bndbox><xmin>9</xmin><ymin>7</ymin><xmax>24</xmax><ymax>18</ymax></bndbox>{turned}")
     assert load_dataset([tmp_path]).splits["train"][0].boxes[1] == pytest.approx([10, 4, 22, 20])
+
+
+def test_a_stale_size_gives_way_to_the_file_or_is_named(tmp_path):
+    def write(stem, xmax):
+        save_image(tmp_path / f"train/{stem}.jpg", (128, 96))
+        box = f"<bndbox><xmin>9</xmin><ymin>7</ymin><xmax>{xmax}</xmax><ymax>18</ymax></bndbox>"
+        size = "<size><width>64</width><height>48</height></size>"
+        text = f"<annotation>{size}<object><name>car</name>{box}</object></annotation>"
+        (tmp_path / f"train/{stem}.xml").write_text(text)
+
+    write("a", 70), write("b", 24)
+    frames = load_dataset([tmp_path]).splits["train"]
+    assert [(frame.size, frame.boxes[0, 2]) for frame in frames] == [((128, 96), 70), ((128, 96), 24)]
+    assert load_dataset([tmp_path], rules=2).splits["train"][0].size == (64, 48)
+    write("c", 24)
+    assert "a.jpg is 128x96, and its declared size is 64x48, yet its boxes fit only" in refusal(call, "data", tmp_path)

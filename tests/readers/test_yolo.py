@@ -1,7 +1,8 @@
 import json
+import shutil
 
 import pytest
-from helpers import BOXES, call, coco_of, contents, refusal, save_image
+from helpers import BOXES, call, coco_of, contents, refusal, save_image, save_json
 
 from data import load_dataset
 from readers import yolo_config
@@ -224,3 +225,40 @@ def test_a_training_list_that_names_nothing_is_refused(tmp_path):
     (tmp_path / "data.yaml").write_text(NAMES)
     (tmp_path / "train.txt").write_text("1\n2")  # a spreadsheet took its zeros
     assert "train.txt: none of its lines" in refusal(call, "data", tmp_path)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in DECLARATIONS if kind not in ("no names", "darknet")])
+def test_a_yaml_is_given_as_the_data(tmp_path, kind):
+    for folder in ("train", "val", "test"):
+        write_yolo(tmp_path, folder, "a")
+    for name, text in DECLARATIONS[kind].items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (tmp_path / "old.yaml").write_text("train: images/test\nnames: [a, b]")
+    save_json(tmp_path / "train.json", coco_of(["images/test/a.jpg"]))
+    assert folders_of(tmp_path / next(iter(DECLARATIONS[kind]))) == {"train": "train val", "val": "test"}
+    assert "or its data.yaml" in refusal(call, "data", tmp_path / "train.json")
+
+
+@pytest.mark.parametrize(
+    "yaml, text",
+    [
+        ("data.yaml", "path: {v1}\ntrain: set/images/train\nval: set/images/val"),
+        ("data.yaml", "path: ../v1/set\ntrain: images/train\nval: images/val"),
+        ("set/data.yaml", "path: {v1}/set\ntrain: {v1}/set/images/train\nval: images/val"),
+        ("set/data.yaml", "train: {v1}/set/images/train\nval: {v1}/set/images/val"),
+        ("cfg/data.yaml", "path: {v1}/set\ntrain: images/train\nval: images/val"),
+        ("data.yaml", "path: {v1}\ntrain: train.txt\nval: set/images/val"),
+    ],
+)
+def test_a_copy_is_not_read_from_its_original(tmp_path, yaml, text):
+    original = tmp_path / "v1"
+    for split in ("train", "val"):
+        write_yolo(original / "set", split)
+    (original / "train.txt").write_text(f"{original}/set/images/train/a.jpg\n{original}/set/images/train/b.jpg")
+    (original / yaml).parent.mkdir(exist_ok=True)
+    (original / yaml).write_text(text.format(v1=original) + NAMES)
+    copy = shutil.copytree(original, tmp_path / "v2")
+    for given in (copy, copy / yaml):
+        frames = load_dataset([given]).frames()
+        assert len(frames) == 4 and all(frame.path.is_relative_to(copy) for frame in frames)

@@ -1,0 +1,60 @@
+"""Which file a path in an annotation file or a list means. It may be another machine's path, so
+an image is found by the end of it, wherever it lies."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from readers.words import clip_of, differ_in_number, fold, is_split_name, split_of, stem_of
+
+Parts = tuple[str, ...]  # a path below the data's root
+Key = tuple[str, ...]  # a path as it is compared
+
+
+def pieces_of(written: str) -> Parts:
+    pieces = written.replace("\\", "/").split("/")
+    return tuple(piece for piece in pieces if piece not in ("", ".", ".."))
+
+
+def shared_depth(first: Parts, second: Parts) -> int:
+    return len(os.path.commonprefix([first, second]))
+
+
+class Finder:
+    def __init__(self, files: Iterable[tuple[Key, Parts]]) -> None:
+        self.by_tail: dict[Key, list[Parts]] = defaultdict(list)  # a/b.png is under b.png too
+        self.folders: set[str] = set()
+        self.claimed: set[tuple[str, str]] = set()  # each written path's clip and name
+        for key, parts in files:
+            self.folders.update(key[-2:-1])
+            for start in range(len(key)):
+                self.by_tail[key[start:]].append(parts)
+
+    def claim(self, paths: Iterable[Parts]) -> None:
+        """Tell it of all the written paths first, so that none gets a file that another names."""
+        self.claimed.update((clip_of(*path[:-1]), stem_of(path[-1])) for path in paths if path)
+
+    def find(
+        self, written: Parts, key: Key, source: Parts, allowed: Callable[[Parts], bool] = bool
+    ) -> list[Parts]:
+        """The files that share the longest end of their key with a path that `source` has."""
+        for start in range(len(key)):
+            files = list(filter(allowed, self.by_tail.get(key[start:], [])))
+            if len(key) > 1 and key[-2] in self.folders:  # its folder is here, so it is meant
+                files = [file for file in files if key[-2] in map(fold, file)]
+            files = [file for file in files if not self.is_stand_in(file, written, source)]
+            if files:
+                return files
+        return []
+
+    def is_stand_in(self, file: Parts, written: Parts, source: Parts) -> bool:
+        """Whether it is another clip's frame of the same name. Another machine's folder means
+        nothing, but day2/1.jpg is never day1/1.jpg."""
+        clip, written_clip = clip_of(*file[shared_depth(file, source) : -1]), clip_of(*written[:-1])
+        if not clip or not written_clip or written_clip in map(clip_of, file[:-1]):
+            return False
+        if is_split_name(clip) and split_of(clip) in (split_of(*source), split_of(written_clip)):
+            return False
+        is_sibling = len(written) > 2 and file[-3:-2] == written[-3:-2]
+        is_claimed = (clip, stem_of(file[-1])) in self.claimed
+        return is_sibling or is_claimed or differ_in_number(clip, written_clip)

@@ -1,0 +1,153 @@
+"""We read what the user pointed at, and say which file came nearest when we cannot."""
+
+import json
+
+import pytest
+from helpers import BOXES, call, coco_of, contents, refusal, save_image, save_json, write_split
+
+from data import load_dataset
+
+YOLO = "0 0.25 0.25 0.25 0.25\n1 0.375 0.25 0.25 0.25\n"
+VOC = "".join(
+    f"<object><name>{name}</name><bndbox><xmin>{x1 + 1}</xmin><ymin>{y1 + 1}</ymin>"
+    f"<xmax>{x2}</xmax><ymax>{y2}</ymax></bndbox></object>"
+    for name, (x1, y1, x2, y2) in BOXES
+)
+LABELS = {"txt": YOLO, "xml": f"<annotation>{VOC}</annotation>"}
+
+
+def write(root, images, labels, stems="ab", suffix="txt"):
+    """Either folder may be None."""
+    for stem in stems:
+        if images is not None:
+            save_image(root / images / f"{stem}.jpg", seed=list(f"{images}{stem}".encode()))
+        if labels is not None:
+            (root / labels).mkdir(parents=True, exist_ok=True)
+            (root / labels / f"{stem}.{suffix}").write_text(LABELS[suffix])
+    (root / "classes.txt").write_text("car\nperson")
+
+
+@pytest.mark.parametrize("suffix", LABELS)
+@pytest.mark.parametrize(
+    "images, labels, same_stems",
+    [
+        ("{}/img", "{}/ann", True),
+        ("fotos/{}", "etiketten/{}", True),
+        ("{}_pictures", "{}_boxes", True),
+        ("{}/images", "{}/labels/v2", True),
+        ("{}", "gt/{}", True),
+        ("pics/{}", "boxes", False),
+        ("pics", "boxes/{}", False),
+    ],
+)
+def test_folders_of_any_names_pair_up_by_stem(tmp_path, images, labels, same_stems, suffix):
+    stems = {"train": "abc", "val": "ab" if same_stems else "de"}
+    for split in stems:
+        write(tmp_path, images.format(split), labels.format(split), stems[split], suffix)
+    loaded = load_dataset([tmp_path])
+    assert contents(loaded) == {(split, stem): BOXES for split in stems for stem in stems[split]}
+    for split, frames in loaded.splits.items():
+        assert {frame.path.parent for frame in frames} == {tmp_path / images.format(split)}
+
+
+def test_an_empty_label_file_in_such_a_folder_is_background(tmp_path):
+    write(tmp_path, "train/pics", "train/boxes", "abc")
+    for stem in "bc":
+        (tmp_path / f"train/boxes/{stem}.txt").write_text("")
+    assert list(contents(load_dataset([tmp_path])).values()) == [BOXES, [], []]
+
+
+@pytest.mark.parametrize(
+    "images, labels, suffix",
+    [
+        (None, "labels_old/pier", "txt"),
+        ("previews/pier", "labels_old/pier", "txt"),
+        (None, "labels/lock", "txt"),
+        (None, "xml", "xml"),
+        ("images/day1", "labels/day2", "txt"),
+        ("val/pics", "test/boxes", "txt"),
+    ],
+)
+def test_a_folder_that_has_a_partner_or_is_another_clips_gets_no_stray_labels(tmp_path, images, labels, suffix):
+    write(tmp_path, "images/pier", "labels/pier")
+    (tmp_path / "labels/pier/a.txt").write_text("0 0.25 0.25 0.25 0.25")
+    write(tmp_path, images, labels, suffix=suffix)
+    frames = load_dataset([tmp_path]).frames()
+    assert [(frame.name, len(frame.boxes)) for frame in frames] == [("images/pier/a.jpg", 1), ("images/pier/b.jpg", 2)]
+
+
+@pytest.mark.parametrize("images, labels", [("masks", None), (None, "more")])
+def test_two_folders_that_pair_equally_well_are_named(tmp_path, images, labels):
+    write(tmp_path, "pics", "boxes")
+    write(tmp_path, images, labels)
+    message = refusal(call, "data", tmp_path)
+    assert "could label" in message and (images or labels) in message
+
+
+@pytest.mark.parametrize("kind", ["list", "coco"])
+@pytest.mark.parametrize(
+    "here, absent, train_stems",
+    [
+        ("day1", "day2", "c"),
+        ("pier", "lock", "abc"),
+        ("images/pier", "images/lock", "c"),
+        ("a1/images", "a2/images", "c"),
+    ],
+)
+def test_an_absent_clips_frames_have_no_stand_ins(tmp_path, kind, here, absent, train_stems):
+    write(tmp_path, here, here if kind == "list" else None, "abc")
+    for split, folder, stems in (("train", here, train_stems), ("val", absent, "ab")):
+        names = [f"{folder}/{stem}.jpg" for stem in stems]
+        if kind == "list":
+            (tmp_path / f"{split}.txt").write_text("\n".join(names))
+        else:
+            save_json(tmp_path / f"{split}.json", coco_of(names))
+    loaded = load_dataset([tmp_path])
+    assert list(contents(loaded)) == [("train", stem) for stem in train_stems]
+    assert any("val." in note for note in loaded.notes)
+
+
+@pytest.mark.parametrize("written", ["C:\\me\\shots\\", "/data/upload/1/", "images/", ""])
+def test_another_machines_folder_is_no_clip(tmp_path, written):
+    write(tmp_path, "photos_2", None)
+    save_json(tmp_path / "train.json", coco_of([f"{written}{stem}.jpg" for stem in "ab"]))
+    assert list(contents(load_dataset([tmp_path]))) == [("train", "a"), ("train", "b")]
+
+
+def test_a_stray_file_of_another_format_replaces_nothing(tmp_path):
+    write(tmp_path, "images", "labels", "abc")
+    write_split(tmp_path / "sample")
+    loaded = load_dataset([tmp_path])
+    assert [frame.name for frame in loaded.frames()] == [f"images/{stem}.jpg" for stem in "abc"]
+    assert any("_annotations.coco.json is not read" in note for note in loaded.notes)
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("metadata.jsonl", json.dumps({"file_name": "a.jpg", "objects": {"bbox": [[1, 2, 3, 4]]}})),
+        ("_annotations.csv", "filename,class,xmin\r\na.jpg,car,1\r\nb.jpg,car,2"),
+        ("a.json", json.dumps({"shapes": [], "imagePath": "a.jpg"})),
+        ("cvat.xml", '<annotations><image name="a.jpg"/></annotations>'),
+        ("a.txt", "0 .5 .5 .1 .1"),
+    ],
+)
+def test_a_refusal_names_the_nearest_file(tmp_path, name, text):
+    save_image(tmp_path / "train/a.jpg")
+    (tmp_path / "train" / name).write_text(text)
+    (tmp_path / "README.txt").write_text("a.jpg and b.jpg are for training.")
+    save_json(tmp_path / "camera.json", {"lens": 12, "remarks": "long " * 99})
+    message = refusal(call, "data", tmp_path)
+    assert f"the nearest is {tmp_path / 'train' / name}" in message or f"{name}: YOLO labels need" in message
+
+
+@pytest.mark.parametrize(
+    "name, text", [("folds.csv", "a.jpg,0\nb.jpg,1"), ("meta/split.json", "[3, 4]"), ("eval_list.txt", "images/c.jpg")]
+)
+def test_a_hold_out_names_a_file_that_may_give_a_split(tmp_path, name, text):
+    write(tmp_path, "images", "labels", "abcdefghijkl")
+    assert not any("not read" in note for note in load_dataset([tmp_path]).notes)
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text(text)
+    notes = load_dataset([tmp_path]).notes
+    assert f"not read, and may give a split: {tmp_path / name}" in notes and "there is no" not in " ".join(notes)
