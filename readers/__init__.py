@@ -1,1 +1,1 @@
-"""A folder on disk -> checked frames and their pixels."""
+"""A folder on disk -> COCO for each split and view -> checked frames and their pixels."""

@@ -25,10 +25,11 @@ def check_sizes(annotations: Annotations, rules: int) -> list[str]:
         return f"{annotations.path}: {frame.name} is {file}, and its declared size is {declared}"
 
     advice = "declare the size that its boxes are in, or 0 if that is the file's"
-    stale = [f for f in scaled if fits(f.boxes, f.file_size) and not fits(f.boxes, f.size)]
+    fitting = [frame for frame in scaled if fits(frame.boxes, frame.file_size)]
+    stale = [frame for frame in fitting if not fits(frame.boxes, frame.size)]
     if stale and rules > 2:
         cause = f"{sizes(stale[0])}, yet its boxes fit only the file"
-        if 2 * len(stale) < len(scaled) or not all(fits(f.boxes, f.file_size) for f in scaled):
+        if 2 * len(stale) < len(scaled) or len(fitting) < len(scaled):
             raise Problem(f"{cause}; {advice}")
         for frame in scaled:
             frame.size = frame.file_size

@@ -1,6 +1,7 @@
 """Which frames are too much alike to count as independent: a clip's, and a photo's copies."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 from scipy.cluster.hierarchy import DisjointSet
@@ -51,12 +52,19 @@ def photo_names(frames: Sequence[Frame]) -> list[tuple[str, ...]]:
         folder = COPY_MARK.sub("", folder_name(frame)).strip()
         names.append((folder, *re.findall(r"[^\W_]+", unmarked)))
 
-    # IMG_7_dark is a copy of IMG_7, if that is there. bus_7 is none of bus.
-    numbered = {name for name in names if name[-1][-1:].isdigit()}
+    # IMG_7_dark is a copy of IMG_7, if that is there or other photos end in `dark` too.
+    endings = Counter(words[-1] for words in set(names) if len(words) > 2 and words[-1].isalpha())
+    stems = {words[:-1] if len(words) > 2 and endings[words[-1]] > 2 else words for words in names}
+    numbered = {words for words in stems if words[-1][-1:].isdigit()}  # bus_7 is no copy of bus
     originals = []
     for words in names:
         starts = (words[:end] for end in range(2, len(words)))
         originals.append(next((start for start in starts if start in numbered), words))
+
+    counts = Counter(originals)
+    for place, frame in enumerate(frames):
+        if counts[originals[place]] > len(frames) / 4:  # too many to be copies of one photo
+            originals[place] = frame.parts
     return originals
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from readers.finder import Finder, Key, Parts, pieces_of, shared_depth
-from readers.layout import IMAGE_SUFFIXES, Tree
+from readers.layout import IMAGE_SUFFIXES, Tree, walk
 from readers.words import SPLIT_WORDS, fold, split_of, stem_of, view_of
 from runtime.cli import Problem, first_few
 from runtime.files import read_text
@@ -47,7 +47,7 @@ class Splits:
         self.files = files
         self.labels = labels
         self.keys = {parts: key for key, parts in files.items()}
-        self.finder = Finder(files.items())
+        self.finder = Finder(files.items(), tree.rules)
         self.found: dict[Key, tuple[str, Declaration]] = {}
         self.settled: set[tuple[Parts, str]] = set()  # the splits that are declared in each scope
         self.obey(declared)
@@ -126,22 +126,21 @@ class Splits:
         return splits
 
     def paths_in(self, entry: Parts) -> list[Parts]:
-        """A folder's images, or the lines of a list."""
+        """A folder's files, or the lines of a list."""
         if self.tree.path(entry).is_dir():
-            return [parts for parts in self.keys if parts[: len(entry)] == entry]
+            return [entry + parts for parts in walk(self.tree.path(entry))]
         paths = []
         for line in read_text(self.tree.path(entry)).splitlines():
             name = line.strip().strip('"')
             if name:
-                paths.append(
-                    pieces_of(name if name.lower().endswith(IMAGE_SUFFIXES) else f"{name}.jpg")
-                )
+                suffix = "" if name.lower().endswith(IMAGE_SUFFIXES) else ".jpg"
+                paths.append(pieces_of(name + suffix))
         return paths
 
     def keys_in(self, entry: Parts) -> set[Key]:
         path = self.tree.path(entry)
         if path.is_dir():
-            return {self.keys[parts] for parts in self.paths_in(entry)}
+            return set(map(key_of, self.paths_in(entry))) & self.files.keys()
         keys: set[Key] = set()
         absent = []
         for written in self.paths_in(entry):

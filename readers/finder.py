@@ -21,7 +21,8 @@ def shared_depth(first: Parts, second: Parts) -> int:
 
 
 class Finder:
-    def __init__(self, files: Iterable[tuple[Key, Parts]]) -> None:
+    def __init__(self, files: Iterable[tuple[Key, Parts]], rules: int) -> None:
+        self.rules = rules
         self.by_tail: dict[Key, list[Parts]] = defaultdict(list)  # a/b.png is under b.png too
         self.folders: set[str] = set()
         self.claimed: set[tuple[str, str]] = set()  # each written path's clip and name
@@ -42,7 +43,8 @@ class Finder:
             files = list(filter(allowed, self.by_tail.get(key[start:], [])))
             if len(key) > 1 and key[-2] in self.folders:  # its folder is here, so it is meant
                 files = [file for file in files if key[-2] in map(fold, file)]
-            files = [file for file in files if not self.is_stand_in(file, written, source)]
+            if self.rules > 2:
+                files = [file for file in files if not self.is_stand_in(file, written, source)]
             if files:
                 return files
         return []

@@ -10,7 +10,9 @@ import numpy as np
 from decode.tiles import WHOLE, Window
 
 SPLITS = ("train", "val", "test")
-RULES = 3  # of reading; a run records them, and its data is always read by those it began with
+# The version of the rules of reading. A run records it, and its data is always read by those that
+# it began with, so `rules < 3` marks what only stored runs need.
+RULES = 3
 MAX_BOXES = 10_000  # in one image
 FRACTIONS = (1, 1)  # the size of a frame whose boxes are fractions, until its file is opened
 NONE = np.empty(0)
@@ -35,7 +37,7 @@ class Frame:
     sideways: bool = False  # whether that would be a quarter turn
     file_size: tuple[float, float] = (0, 0)  # of the pixels that are used
     digest: int = 0  # of the image file
-    origin: int = 0  # the same, or its original's if we exported it; a model knows it by this
+    origin: int = 0  # of its pixels' data, or of its original's; a model knows an image by this
     crop: Window = WHOLE  # the part of the file that is meant
     difficult: np.ndarray = field(default_factory=lambda: NONE)  # [n]; neither a hit nor a miss
     ignored: np.ndarray = field(default_factory=lambda: NONE)  # [m, 4], unlabelled regions

@@ -45,19 +45,21 @@ def open_image(path: Path) -> Iterator[Image.Image]:
 
 
 def identify(path: Path, image: Image.Image) -> tuple[int, int]:
-    """An open image's digest and origin. A whole JPEG or PNG is known by its length and its end,
-    where any edit to a compressed file shows, so most of it is never read."""
+    """A newly opened image's digest and origin. A whole JPEG or PNG is known by its length and its
+    end, where any edit to a compressed file shows, so most of it is never read."""
+    header = image.fp.tell() if image.fp else 0  # the origin leaves it out, since tags change
     with path.open("rb") as file:
         length = file.seek(0, os.SEEK_END)
         file.seek(max(length - 4096, 0))
         tail = file.read()
     if not tail.endswith(END_MARKS.get(image.format or "", b"no mark")):
         image.load()  # only decoding tells a truncated file from one with bytes after its end
-        tail = path.read_bytes()
+        tail, header = path.read_bytes(), 0
     digest = length << 32 | zlib.crc32(tail)
+    origin = (length - header) << 32 | zlib.crc32(tail[header - length :])
     description = Image.Image.getexif(image).get(ExifTags.Base.ImageDescription)
     original = re.fullmatch(rf"{COPY_OF}([0-9a-f]+)", str(description))
-    return digest, int(original[1], 16) if original else digest
+    return digest, int(original[1], 16) if original else origin
 
 
 def exif_of_copy(original: Path) -> Image.Exif:

@@ -1,6 +1,5 @@
 """What YOLO, Pascal VOC and VisDrone share: a label file for each image, with the same stem."""
 
-import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -40,6 +39,11 @@ def read_label_files(
         return []
     if orphans:
         tree.notes.append(f"label folders with no images, and so left out: {first_few(orphans)}")
+    for key in sorted(images.keys() & labels.keys()):
+        if key != key_of(labels[key]):
+            example = f"{'/'.join(labels[key])} with {'/'.join(images[key])}"
+            tree.notes.append(f"labels and images in other folders pair up by stem, as {example}")
+            break
 
     splits = Splits(tree, names, labels, declarations)
     keys_of_split = defaultdict(list)
@@ -57,7 +61,8 @@ def read_label_files(
             if key in labels:
                 with reading(tree.path(labels[key])):
                     entry = read_label(labels[key], splits.of(key)[1])
-                    check_label(entry)
+                    if len(entry["annotations"]) > MAX_BOXES:
+                        raise ValueError(f"it has more boxes than the limit of {MAX_BOXES:,}")
             entries[split].append(entry | {"file_name": "/".join(names[key])})
 
     sources = []
@@ -71,15 +76,6 @@ def read_label_files(
         annotations.split = split
         sources.append(annotations)
     return sources
-
-
-def check_label(entry: Image) -> None:
-    """Here, where the message can still name the file."""
-    corners = [box["bbox"] for box in entry["annotations"]]
-    if len(corners) > MAX_BOXES:
-        raise ValueError(f"it has {len(corners):,} boxes, and the limit is {MAX_BOXES:,}")
-    if not math.isfinite(sum(map(sum, corners))):
-        raise ValueError("a box is not finite")
 
 
 def by_image(tree: Tree, files: Sequence[Parts]) -> dict[Key, Parts]:

@@ -67,13 +67,13 @@ class Tree:
         self.root = given.parent if self.yaml else given
         if not given.is_dir() and not self.yaml.lower().endswith(DECLARATION_SUFFIXES):
             raise Problem(f"{given}: give a data set's folder, or its data.yaml")
-        self.is_export = bool(our_marks(self.root))
+        self.is_export = rules > 2 and bool(our_marks(self.root))
         self.files = dict.fromkeys(walk(self.root, lambda path: bool(self.yaml) or self.skip(path)))
         self.walked = set() if self.yaml else {Path(os.path.abspath(self.root))}
 
     def skip(self, folder: Path) -> bool:
         """Our own runs and exports are data only where the user points at them."""
-        marks = [] if self.is_export else our_marks(folder)
+        marks = [] if self.is_export or self.rules < 3 else our_marks(folder)
         if marks:
             advice = f"to read it, point at it, or delete its {' and '.join(marks)}"
             self.notes.append(f"{folder} is our own output, so it is not read; {advice}")
@@ -89,7 +89,7 @@ class Tree:
     @cached_property
     def images(self) -> Finder:
         images = self.ending(*IMAGE_SUFFIXES)
-        return Finder((tuple(map(fold, image)), image) for image in images)
+        return Finder([(tuple(map(fold, image)), image) for image in images], self.rules)
 
     def locate(self, written: str, folders: Sequence[Path]) -> Parts | None:
         """The file or folder that a declaration means by a path, which may be another machine's:

@@ -52,11 +52,8 @@ def find_yolo(tree: Tree) -> list[Annotations]:
 
     def read_label(label: Parts, declaration: Declaration | None) -> Image:
         names = declaration.names if declaration and declaration.names else class_lists.near(label)
-        image = {
-            "width": 1,
-            "height": 1,
-            "annotations": read_boxes(rows[label], names, has_polygons),
-        }
+        image: Image = {"width": 1, "height": 1}
+        image["annotations"] = read_boxes(rows[label], names, has_polygons)
         original = tree.path(label).parent.parent / "annotations" / label[-1]
         if tree.rules > 2 and visdrone.is_visdrone(original):  # its converters drop the regions
             image[IGNORED] = visdrone.read_file(original)[IGNORED]

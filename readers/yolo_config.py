@@ -47,7 +47,8 @@ def read_declaration(tree: Tree, source: Parts) -> Declaration:
                 entries.append((key, written))
     base = Path(os.path.abspath(path.parent / str(content.get("path", "")).replace("\\", "/")))
     if entries and os.path.isdir(base) and content.get("path"):
-        copy = copy_of(base, entries[0][1], [*folders, Path(os.path.abspath(path)).parent.parent])
+        nearby = [*folders, Path(os.path.abspath(path)).parent.parent] if tree.rules > 2 else []
+        copy = copy_of(base, entries[0][1], nearby)
         if not copy.samefile(base):
             tree.notes.append(f"{path}: its path, {base}, is not read, since {copy} is a copy")
         folders.insert(0, copy)

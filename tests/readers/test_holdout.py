@@ -95,6 +95,7 @@ def test_train_keeps_most_of_each_class_however_the_files_are_named(tmp_path, pa
         ["IMG_{}_jpg.rf.0a1b", "IMG_{}_jpg.rf.77ff", "IMG_{}_jpg.rf.c3d4"],
         ["IMG_{}", "IMG_{}_dark", "IMG_{} (1)"],
         ["IMG_{}_aug1", "IMG_{}_aug2", "IMG_{}-flipped"],
+        ["IMG_{}_warm", "IMG_{}_cold"],
         ["IMG_{}", "aug_0_IMG_{}", "rot90_IMG_{}"],
         ["original/IMG_{}", "flipped/IMG_{}", "augmented/IMG_{}_2"],
     ],
@@ -106,7 +107,7 @@ def test_a_photos_augmented_copies_stay_together(tmp_path, copies):
     assert len(photos) == 3 and sum(map(len, photos)) == 27
 
 
-@pytest.mark.parametrize("name", ["crop_{}", "image ({})", "bus_{}"])
+@pytest.mark.parametrize("name", ["crop_{}", "image ({})", "bus_{}", "site2_orig_{}"])
 def test_numbered_photos_are_no_copies_of_each_other(tmp_path, name):
     names = [name.format(number) for number in range(19)] + [name[:-3].strip(" (_")]
     splits = load_dataset([write_photos(tmp_path, dict.fromkeys(names, "a"))]).splits

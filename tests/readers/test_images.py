@@ -125,3 +125,17 @@ def test_all_tiles_of_a_16_bit_frame_share_one_stretch(tmp_path):
     assert (raw - plain).abs().max() <= 2
     in_detect = [pixels for pixels, _ in resized(Image.open(tmp_path / "raw/train/a.png"), 2, 16)]
     assert np.array_equal(in_detect, raw)
+
+
+@pytest.mark.parametrize("size", [(64, 48), (640, 480)])
+@pytest.mark.parametrize("suffix", ["jpg", "png"])
+def test_an_image_keeps_its_origin_when_it_is_renamed_or_tagged(tmp_path, suffix, size):
+    pixels, exif = np.random.default_rng(0).integers(256, size=(*size[::-1], 3), dtype=np.uint8), Image.Exif()
+    exif[315] = "The photographer"
+    save_json(tmp_path / "train.json", coco_of([f"{stem}.{suffix}" for stem in "abc"], size))
+    Image.fromarray(pixels).save(tmp_path / f"a.{suffix}")
+    Image.fromarray(pixels).save(tmp_path / f"b.{suffix}", exif=exif)
+    pixels[:8, :8] = 0
+    Image.fromarray(pixels).save(tmp_path / f"c.{suffix}")
+    plain, tagged, edited = load_dataset([tmp_path]).frames()
+    assert plain.origin == tagged.origin != edited.origin and plain.digest != tagged.digest

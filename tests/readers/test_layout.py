@@ -105,6 +105,8 @@ def test_an_absent_clips_frames_have_no_stand_ins(tmp_path, kind, here, absent, 
     loaded = load_dataset([tmp_path])
     assert list(contents(loaded)) == [("train", stem) for stem in train_stems]
     assert any("val." in note for note in loaded.notes)
+    if train_stems == "c":  # a stored run reads its data as it did
+        assert "val" in load_dataset([tmp_path], rules=2).splits
 
 
 @pytest.mark.parametrize("written", ["C:\\me\\shots\\", "/data/upload/1/", "images/", ""])
