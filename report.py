@@ -158,7 +158,9 @@ def main() -> None:
         for number, study in enumerate(studies, start=1):
             page = Page(study, folder, prefix=f"{number}-" if len(studies) > 1 else "")
             page.add_heading()
-            dataset = cache(partial(load_run_data, study.experiments[0].runs[0]))
+            runs = [run for experiment in study.experiments for run in experiment.runs]
+            oldest = min(runs, key=lambda run: run.config()["rules"])  # newer ones record their ids
+            dataset = cache(partial(load_run_data, oldest))
             comparisons = significance.against_baselines(study)
             if comparisons:
                 with or_left_out(left_out, "the bootstrap: "):

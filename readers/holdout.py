@@ -103,7 +103,8 @@ def choose(groups: Groups, dataset: Dataset) -> Groups:
             in_train.subtract(boxes)
 
     unseen = sum(frame.origin not in seen for frame in dataset.splits["train"])
-    return chosen if min(map(len, chosen.values())) >= max(FRACTION * unseen / 3, 1) else {}
+    enough = max(min(FRACTION * total, unseen / len(chosen)) / 3, 1)
+    return chosen if min(map(len, chosen.values())) >= enough else {}
 
 
 def move(dataset: Dataset, split: str, held: Sequence[Frame]) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
+from PIL.ImageFile import ImageFile
 from torch.utils.data import DataLoader
 
 from decode.pixels import stack, to_pixels, to_rgb
@@ -31,7 +32,7 @@ END_MARKS = {"PNG": b"IEND\xaeB`\x82", "JPEG": b"\xff\xd9"}
 
 
 @contextmanager
-def open_image(path: Path) -> Iterator[Image.Image]:
+def open_image(path: Path) -> Iterator[ImageFile]:
     try:
         with Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
@@ -44,7 +45,7 @@ def open_image(path: Path) -> Iterator[Image.Image]:
         raise Problem(f"{path}: {error}") from error
 
 
-def identify(path: Path, image: Image.Image) -> tuple[int, int]:
+def identify(path: Path, image: ImageFile) -> tuple[int, int]:
     """A newly opened image's digest and origin. A whole JPEG or PNG is known by its length and its
     end, where any edit to a compressed file shows, so most of it is never read."""
     header = image.fp.tell() if image.fp else 0  # the origin leaves it out, since tags change

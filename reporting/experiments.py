@@ -96,9 +96,11 @@ def stored_predictions(
 ) -> list[sv.Detections]:
     """For each of that view's frames, with the data set's labels."""
     file = checkpoint / "scores" / f"{split}-{view}.predictions.json"
-    frames = by_view(dataset.splits[split])[view]
-    if read_json(file.with_name(f"{split}-{view}.json"))["truth"] != truth_of(frames)["truth"]:
-        raise Problem(f"{file}: the images have other ids now, as when more have been added")
-    ids = dataset.category_ids[split, view]
+    figures = read_json(file.with_name(f"{split}-{view}.json"))
+    ids = figures.get("category_ids") or dataset.category_ids[split, view]
     listed = [{"id": ids.get(name, f"no id for {name}"), "name": name} for name in dataset.classes]
-    return read_predictions(file, frames, Labels(listed))
+    frames = by_view(dataset.splits[split])[view]
+    detections = read_predictions(file, frames, Labels(listed))
+    if any(map(len, detections)) and figures["truth"] != truth_of(frames)["truth"]:
+        raise Problem(f"{file}: the images have other ids now, as when more have been added")
+    return detections

@@ -51,13 +51,16 @@ def as_coco(frames: Sequence[Frame], ids: Categories) -> dict[str, Any]:
         if moment := re.fullmatch(r"scene (.+) frame (.+)", frame.moment):
             images[-1] |= {"scene": moment[1], "frameID": moment[2]}
         for row, bbox in enumerate(sv.xyxy_to_xywh(frame.boxes * scale).tolist()):
-            box = {"id": len(boxes) + 1, "image_id": image_id, "bbox": bbox}
+            box = {"id": len(boxes) + 1, "image_id": image_id, "bbox": bbox, "segmentation": []}
             box["category_id"] = category_ids[frame.labels[row]]
             box["area"] = frame.areas[row].item()
             box["iscrowd"] = int(frame.crowd[row] or frame.difficult[row])
             boxes.append(box | {DIFFICULT: True} if frame.difficult[row] else box)
-    categories = [{"id": number, "name": name} for name, number in ids.items()]
-    return {"info": {}, "images": images, "annotations": boxes, "categories": categories}
+    categories = []
+    for name, number in ids.items():
+        categories.append({"id": number, "name": name, "supercategory": "object"})
+    coco = {"images": images, "annotations": boxes, "categories": categories}
+    return {"info": {}, "licenses": [], **coco}
 
 
 def shared_ids(dataset: Dataset) -> Categories:

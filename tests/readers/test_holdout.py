@@ -3,7 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import call, refusal, save_image, train, write_split
+from helpers import call, refusal, save_image, save_json, train, write_split
 
 from data import find_pairs, load_dataset, load_run_data
 from readers.fingerprint import fingerprint
@@ -153,6 +153,8 @@ def test_no_model_of_a_chain_is_scored_on_what_one_before_it_was_trained_on(tmp_
     write_photos(data, {f"late_{number}": "ab" for number in range(9)})
     assert digests(load_run_data(run).splits["val"]) == digests(splits["val"])
     assert json.loads(call("evaluate", run.folder, "--json"))["paper"] == run.result()["val"]["main"]["paper"]
+    shifted = {"image_id": load_run_data(run).splits["val"][0].id, "category_id": 1, "bbox": [1] * 4}
+    save_json(run.checkpoint(1) / "scores/val-main.predictions.json", [shifted])
     with pytest.raises(Problem, match="other ids"):
         stored_predictions(run.checkpoint(1), load_run_data(run), "val", "main")
 

@@ -9,8 +9,11 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 from data import find_pairs, load_dataset
+from readers.fingerprint import truth_of
 from readers.images import decode_frame
 from reporting import export
+from reporting.experiments import stored_predictions
+from runtime.run_folder import Run
 
 
 def write_visdrone(root):
@@ -77,8 +80,21 @@ def test_a_detector_that_is_scored_on_the_export_joins_the_report(tmp_path):
     train(tmp_path / "data", tmp_path / "runs/a", "--method", "cpa", "--epochs", 1, "--classes", "van=car", "bus")
     call("data", tmp_path / "data", "--model", tmp_path / "runs/a", "--export", tmp_path / "out")
     truth = tmp_path / "out/test/annotations.json"
+    figures = Run(tmp_path / "runs/a").result()["test"]["main"]
+    assert figures["category_ids"] == {each["name"]: each["id"] for each in COCO(truth).cats.values()}
     guesses = save_json(tmp_path / "guesses.json", json.loads(truth.read_bytes())["annotations"])
     call("evaluate", "--predictions", guesses, "--annotations", truth, "--out", tmp_path / "runs/detr-test.json")
     call("report", tmp_path / "runs")
     report = (tmp_path / "runs/report.md").read_text("utf-8")
     assert "| detr |" in report and "100.00" in report and "Left out" not in report
+
+
+def test_predictions_keep_their_classes_when_a_stored_run_numbers_them_otherwise(tmp_path):
+    write_visdrone(tmp_path / "data")
+    old, new = (load_dataset([tmp_path / "data"], rules=rules) for rules in (2, 3))
+    assert (old.category_ids["val", "aerial"]["van"], new.category_ids["val", "aerial"]["car"]) == (1, 1)
+    figures = truth_of(new.splits["val"]) | {"category_ids": new.category_ids["val", "aerial"]}
+    save_json(tmp_path / "scores/val-aerial.json", figures)
+    save_json(tmp_path / "scores/val-aerial.predictions.json", [{"image_id": 1, "category_id": 1, "bbox": [1] * 4}])
+    (found,) = stored_predictions(tmp_path, old, "val", "aerial")
+    assert old.classes[found.class_id[0]] == "car"

@@ -163,7 +163,7 @@ def test_a_stored_run_keeps_a_flag_that_does_nothing(store_2):
 
 def test_a_checkpoint_that_recorded_no_training_images_gets_them_from_its_runs_data(store, capsys):
     run, data = Run(store / "finished/both-42"), store / "scenes"
-    images = {frame.digest for frame in load_dataset([data]).splits["train"]}
+    images = {frame.origin for frame in load_dataset([data]).splits["train"]}
     assert trained_on(str(run.folder), []) == images
     moved = shutil.move(data, store / "moved")
     assert trained_on(str(run.folder), [moved]) == images and not capsys.readouterr().err
@@ -174,5 +174,5 @@ def test_a_checkpoint_that_recorded_no_training_images_gets_them_from_its_runs_d
         os.utime(file, (0, 0))
     frame = load_dataset([data]).splits["train"][0]
     save_image(frame.path, tuple(map(int, frame.size)))
-    unchanged = {frame.digest for frame in load_dataset([data]).splits["train"][1:]}
+    unchanged = {frame.origin for frame in load_dataset([data]).splits["train"][1:]}
     assert trained_on(str(run.folder), []) == unchanged and "has changed" in capsys.readouterr().err
