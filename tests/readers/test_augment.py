@@ -7,6 +7,7 @@ from helpers import frame_with, random_boxes
 
 from readers.augment import Augmentation, change_pixels
 from readers.frames import box_areas
+from readers.tiling import with_tiles
 
 SIDE = 200
 
@@ -62,3 +63,11 @@ def test_a_flip_alone_is_a_mirror_image():
 def test_a_mosaic_that_a_target_cannot_hold_is_not_made(seed):
     variant, pixels, before = augmented(seed, mosaic=1, max_length=8)
     assert not variant.pieces and len(variant.boxes) == 1 and pixels == pytest.approx(before, abs=0.01)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_close_up_is_never_taught_as_background(seed):
+    frame = frame_with([[0, 0, SIDE, SIDE]], [0], (SIDE, SIDE))
+    (variant,) = Augmentation([frame], SimpleNamespace(size=SIDE), mosaic=1).draw([seed], [frame])
+    assert len(variant.boxes) == 4 and box_areas(variant.boxes).sum() == pytest.approx(1)
+    assert all(len(tile.boxes) == 1 for tile in with_tiles([frame], 2 + seed))
