@@ -13,7 +13,7 @@ import math
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ from decode import Vocabulary
 from decode.loading import find_checkpoint
 from model import Batch, to_tokens
 from readers.augment import Augmentation, Variant
+from readers.cache_filler import CacheFiller
 from readers.checks import check_classes, check_leaks, check_pairs, check_splits, check_views
 from readers.classes import choose_classes
 from readers.fingerprint import digests_in, fingerprint
@@ -277,6 +278,7 @@ class TrainingLoader(BatchLoader):
         super().__init__(frames, Vocabulary(tokenizer, dataset.classes), config.max_length, cache)
         self.config = config
         self.all_frames = with_tiles(dataset.frames(), config.tiles)  # of every split
+        self.filler: CacheFiller | None = None
         self.pair_set = set(self.pairs)
         self.augmentation = Augmentation(
             frames, cache, config.mosaic, config.flip, config.zoom, config.max_length
@@ -300,7 +302,10 @@ class TrainingLoader(BatchLoader):
     def steps(self, start: int) -> Iterator[Step]:
         """From step `start` on, loaded a few ahead."""
         planned = self.curriculum.steps(start)
-        return prefetch(lambda each: self.step(*each), planned, self.config.workers)
+        for step in prefetch(lambda each: self.step(*each), planned, self.config.workers):
+            if self.filler:
+                self.filler.check()
+            yield step
 
     def step(self, number: int, images: list[int]) -> Step:
         targets, variants = self.draw(images, self.config.seed, number)
@@ -336,9 +341,10 @@ class TrainingLoader(BatchLoader):
         targets, _ = self.draw(range(len(self.frames)), self.config.seed)
         return [len(target) for target in targets]
 
-    def filling_cache(self) -> AbstractContextManager[None]:
+    def fill_cache(self) -> None:
+        """Begin to, in the background. `steps` then raises for any damaged image that it meets."""
         mine = self.all_frames[LOCAL_RANK::LOCAL_WORLD_SIZE]
-        return self.cache.filling(mine, self.config.workers)
+        self.filler = CacheFiller(self.cache, mine, self.config.workers)
 
     def notes(self) -> list[str]:
         notes = self.cache.notes(len(self.all_frames))

@@ -111,8 +111,8 @@ def train(config: Config, run: Run, dataset: Dataset, device: torch.device) -> N
 
     wandb = start_wandb(run, resuming=done > 0)
     say_if_on_a_cpu(net, remaining * config.global_batch)
-    with loader.filling_cache():  # other processes do that meanwhile
-        speed_up_training(net, loader.first_batch, loader.target_lengths(), remaining)
+    loader.fill_cache()
+    speed_up_training(net, loader.first_batch, loader.target_lengths(), remaining)
     ddp = DistributedDataParallel(net, gradient_as_bucket_view=True) if WORLD_SIZE > 1 else net
 
     with supervising(run, state, done, device, wandb) as (monitor, saver):

@@ -1,7 +1,6 @@
 """Image files -> pixels: checked at the start, and cached at the model's size."""
 
 import hashlib
-import math
 import os
 import re
 import uuid
@@ -10,18 +9,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
 from PIL.ImageFile import ImageFile
-from torch.utils.data import DataLoader
 
 from decode.pixels import stack, to_pixels, to_rgb
 from decode.tiles import WHOLE, crop
 from readers.frames import FRACTIONS, Frame
-from runtime.cli import Problem, first_few, progress
+from runtime.cli import Problem
 from runtime.files import CACHE, atomic_write, free_bytes
 
 MAX_PIXELS = 200_000_000
@@ -136,35 +133,11 @@ class FrameCache:
                     scratch.write_bytes(pixels.tobytes())
         return pixels
 
-    @contextmanager
-    def filling(self, frames: Sequence[Frame], workers: int) -> Iterator[None]:
-        """While the caller works, processes decode and cache the frames, so a damaged one is named
-        before training. Threads would wait for Python's lock, which the compiler holds."""
+    def missing(self, frames: Sequence[Frame]) -> list[Frame]:
+        """Those that it has yet to decode. If it keeps none, that is each file once."""
         if self.enabled and free_bytes(self.folder) > SPARE_BYTES:
-            missing = [frame for frame in frames if not self.entry_of(frame).exists()]
-        else:
-            missing = [frame for frame in frames if frame.crop == WHOLE]
-        workers = min(workers, len(missing))
-        loader: Any = DataLoader(
-            missing,  # type: ignore[arg-type]
-            batch_size=None,
-            collate_fn=self.fill,  # type: ignore[arg-type]
-            num_workers=workers,
-            prefetch_factor=math.ceil(len(missing) / workers) if workers else None,  # all at once
-        )
-        results = iter(loader)
-        yield
-        faults = list(filter(None, progress(results, "caching frames", unit="frame")))
-        if faults:
-            raise Problem(first_few(list(dict.fromkeys(faults))))
-
-    def fill(self, frame: Frame) -> str:
-        """Returns what is wrong with the frame's file, if anything."""
-        try:
-            self.load(frame)
-        except Problem as problem:
-            return str(problem)
-        return ""
+            return [frame for frame in frames if not self.entry_of(frame).exists()]
+        return [frame for frame in frames if frame.crop == WHOLE]
 
     def entry_of(self, frame: Frame) -> Path:
         stat = frame.path.stat()

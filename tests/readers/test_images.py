@@ -1,4 +1,3 @@
-import time
 from functools import partial
 
 import numpy as np
@@ -8,11 +7,13 @@ from PIL import Image
 
 from data import load_dataset
 from decode.tiles import resized
-from readers import images
+from readers import cache_filler, images
+from readers.cache_filler import CacheFiller
 from readers.fingerprint import fingerprint
 from readers.images import FrameCache
 from readers.tiling import with_tiles
 from runtime.cli import Problem
+from runtime.files import free_bytes
 
 
 def test_missing_and_truncated_images_are_all_listed(tmp_path):
@@ -103,16 +104,25 @@ def test_the_cache_fills_while_the_caller_works_and_names_a_damaged_frame(tmp_pa
     monkeypatch.setattr(images, "SPARE_BYTES", 0)
     write_split(tmp_path / "set/train", [f"{number}.png" for number in range(7)])
     group, cache = load_dataset([tmp_path / "set"]).splits["train"], FrameCache(32, folder=tmp_path / "cache")
-    with cache.filling(group, workers=2):
-        deadline = time.monotonic() + 60
-        while not all(cache.entry_of(frame).exists() for frame in group):
-            assert time.monotonic() < deadline
+    monkeypatch.setattr(cache_filler, "FEW", 1)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "readers.py").write_text("raise ImportError('a file of the user, which is not to be run')")
+    filler = CacheFiller(cache, group, workers=2)
+    filler.check()
+    assert len(cache.missing(group)) == 7  # neither has waited
+    filler.process.wait()
+    filler.check()
+    assert not cache.missing(group) or free_bytes(tmp_path) < 15 * 10**9
     assert cache.batch(group).equal(FrameCache(32, enabled=False).batch(group))
 
     whole = group[3].path.read_bytes()
     group[3].path.write_bytes(whole[:200] + bytes(50) + whole[250:])
-    with pytest.raises(Problem, match="3.png"), cache.filling(group, workers=2):
-        pass
+    with pytest.raises(Problem, match="3.png"):
+        CacheFiller(cache, group, workers=2)  # few are missing, so it does them at once
+    filler = CacheFiller(FrameCache(32, enabled=False), group, workers=2)
+    filler.process.wait()
+    with pytest.raises(Problem, match="3.png"):
+        filler.check()
 
 
 def test_all_tiles_of_a_16_bit_frame_share_one_stretch(tmp_path):
