@@ -19,7 +19,7 @@ def conditions(module: nn.Module, x: Tensor) -> list[Any]:
     """What a graph takes as fixed. Under any other conditions, the part runs without it."""
     weights = [(each.data_ptr(), each.requires_grad) for each in module.parameters()]
     modes = [each.training for each in module.modules()]
-    precision = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+    precision = torch.is_autocast_enabled(x.device.type), torch.get_autocast_dtype(x.device.type)
     return [x.shape, x.dtype, x.requires_grad, torch.is_grad_enabled(), precision, weights, modes]
 
 
@@ -34,7 +34,8 @@ class Graphs:
         torch.cuda.empty_cache()  # the graphs' memory is apart from the rest
 
         # With autocast's cache, a graph could read weights that were cast once, before it.
-        with torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False):
+        device = x.device.type
+        with torch.autocast(device, enabled=torch.is_autocast_enabled(device), cache_enabled=False):
             self.forward, result = recorder.record(lambda: function(self.input))
         self.result_type, self.output = type(result), result[0].detach()
         self.output_gradient = torch.empty_like(self.output)
@@ -42,7 +43,7 @@ class Graphs:
         def backward() -> Any:
             return torch.autograd.grad(result[0], sources, self.output_gradient, allow_unused=True)
 
-        with torch.autocast("cuda", enabled=False):
+        with torch.autocast(device, enabled=False):
             self.backward, gradients = recorder.record(backward)
         used = [pair for pair in zip(sources, gradients, strict=True) if pair[1] is not None]
         self.weights = [source for source, _ in used if source is not self.input]

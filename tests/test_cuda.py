@@ -17,14 +17,13 @@ from helpers import (
     plain_loss,
     random_examples,
     relative_error,
-    run_step,
     tokens_of,
 )
 
 from config import Config
 from data import Step
 from decode import token_loop
-from fast import layers, speed_up_training
+from fast import speed_up_training
 from fast.packing import Shapes
 from model import Batch
 from runtime.monitor import GPU_LAG, Monitor
@@ -91,38 +90,6 @@ def test_detecting_again_takes_no_more_memory(device, trained):
         generate(detector, pixels[:1])
         reserved.append(torch.cuda.memory_reserved())
     assert reserved[-1] - reserved[2] < 50e6
-
-
-@pytest.mark.parametrize("lora", [False, True])
-def test_replayed_steps_are_the_ordinary_steps_with_dropout_and_accumulation(compiler, device, lora):
-    results = []
-    for replayed in (False, True):
-        net, processor = make_net(dropout=0.1, lora=lora)
-        batches = batches_of(*random_examples(processor, [3, 0, 20, 5, 1]), 2)  # the last is short
-        net.to(device)
-        if replayed:
-            net.fast.record(batches[0].to(device), torch.float32)
-            assert layers.ENCODER in net.fast.replays.graphs
-        optimizer = torch.optim.SGD(net.parameters(), 0.1)
-        for _ in range(3):  # a graph must read the weights as they are now
-            out = run_step(net, batches, Config(precision="fp32"), optimizer=optimizer)
-        results.append(gradients(net) | out)
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
-
-
-def test_a_fork_may_run_two_passes_before_one_backward_or_freeze_a_part_later(compiler, device):
-    results = []
-    for replayed in (False, True):
-        net, processor = make_net(cpa=False)
-        one, two = (batch.to(device) for batch in batches_of(*random_examples(processor, [3, 0, 20, 5]), 2))
-        net.to(device)
-        if replayed:
-            net.fast.record(one, torch.float32)
-        (net(one)["detection"].mean() + 2 * net(two)["detection"].mean()).backward()
-        net.florence.model.vision_tower.convs.requires_grad_(False)
-        net(two)["detection"].mean().backward()
-        results.append(gradients(net))
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("compile", [False, True])

@@ -1,0 +1,150 @@
+"""CUDA graphs on a GPU if there is one. Without one, an imitation has their rules: recording
+changes nothing, and a replay repeats the same operators on the same memory, with no Python."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from helpers import batches_of, fast_detector, generate, gradients, make_net, random_examples, run_step, tokens_of
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from config import Config
+from decode import cuda, token_loop
+from decode.token_loop import TokenLoop
+from fast import agreement, layers
+from runtime.parallel import use_device
+
+CANNOT_BE_RECORDED = {"_local_scalar_dense", "nonzero", "lift_fresh"}  # they wait, or copy from the host
+
+
+class Tape(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        assert operator.overloadpacket.__name__ not in CANNOT_BE_RECORDED
+        result = operator(*args, **kwargs or {})
+        if not operator.is_view:
+            self.calls.append(
+                (operator, *tree_map_only(torch.Tensor, lambda each: each.data, (args, kwargs or {}, result)))
+            )
+        return result
+
+    def replay(self):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for operator, args, kwargs, result in self.calls:
+                for kept, new in zip(tree_leaves(result), tree_leaves(operator(*args, **kwargs)), strict=True):
+                    if kept is not None:
+                        kept.copy_(new)
+
+
+def imitation(buffers=()):
+    def record(function):
+        before = [each.clone() for each in buffers]
+        with torch.random.fork_rng(devices=[]), Tape() as tape:
+            result = function()
+        for each, old in zip(buffers, before, strict=True):
+            each.copy_(old)
+        return tape, result
+
+    return SimpleNamespace(record=record)
+
+
+@pytest.fixture
+def device(monkeypatch):
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("fast.graphs.Recorder", lambda _: imitation())
+        monkeypatch.setattr("fast.cpu.on_plain_cpu", lambda _: False)
+    with use_device("auto") as device:
+        yield device
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_replayed_steps_are_the_ordinary_steps_with_dropout_and_accumulation(compiler, device, lora):
+    results = []
+    for replayed in (False, True):
+        net, processor = make_net(dropout=0.1, lora=lora)
+        batches = batches_of(*random_examples(processor, [3, 0, 20, 5, 1]), 2)  # the last is short
+        net.to(device)
+        if replayed:
+            net.fast.record(batches[0].to(device), torch.float32)
+            assert layers.ENCODER in net.fast.replays.graphs
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        for _ in range(3):  # a graph must read the weights as they are now
+            out = run_step(net, batches, Config(precision="fp32"), optimizer=optimizer)
+        results.append(gradients(net) | out)
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+
+
+def test_a_fork_may_run_two_passes_before_one_backward_or_freeze_a_part_later(compiler, device):
+    results = []
+    for replayed in (False, True):
+        net, processor = make_net(cpa=False)
+        one, two = (batch.to(device) for batch in batches_of(*random_examples(processor, [3, 0, 20, 5]), 2))
+        net.to(device)
+        if replayed:
+            net.fast.record(one, torch.float32)
+        (net(one)["detection"].mean() + 2 * net(two)["detection"].mean()).backward()
+        net.florence.model.vision_tower.convs.requires_grad_(False)
+        net(two)["detection"].mean().backward()
+        results.append(gradients(net))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_in_half_precision_a_replay_reads_the_weights_as_they_are_now(compiler, device, dtype):
+    net, processor = make_net(dropout=0.1)
+    (batch,) = (batch.to(device) for batch in batches_of(*random_examples(processor, [3, 2], size=32), 2))
+    net.to(device).fast.record(batch, dtype)
+    with torch.no_grad():
+        for parameter in net.parameters():
+            parameter *= 1.2
+    replayed = agreement.run_pass(net, batch, dtype)
+    net.fast.replays.graphs.clear()
+    torch.testing.assert_close(replayed.losses, agreement.run_pass(net, batch, dtype).losses, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("pool_bins", [False, True])
+@pytest.mark.parametrize("fault", [None, "cannot record", "quantiles", "chances", "columns", "written"])
+def test_replayed_token_steps_give_the_plain_outputs_or_are_dropped_alone(
+    trained, monkeypatch, notes, fault, pool_bins
+):
+    monkeypatch.setattr(token_loop, "ROW_MULTIPLE", 2)
+    monkeypatch.setattr(token_loop, "LENGTH_MULTIPLE", 16)
+    loops = []
+
+    def make_loop(*arguments):
+        loop = TokenLoop(*arguments)
+
+        def faulty(step):
+            if fault == "cannot record":
+                raise RuntimeError("operation not permitted when stream is capturing")
+            logits = step()
+            if fault:
+                getattr(loop, fault).zero_()
+            return logits
+
+        record = imitation(list(loop.buffers())).record
+        loop.recorder = SimpleNamespace(record=lambda step: record(lambda: faulty(step)))
+        loops.append(loop)
+        return loop
+
+    expected = generate(fast_detector(*trained[:2], fast=False, pool_bins=pool_bins), trained[2])
+    detector = fast_detector(*trained[:2], pool_bins=pool_bins)
+    detector.token_loop = make_loop
+    for rows in (5, 4):
+        outputs = generate(detector, trained[2], rows)
+        assert tokens_of(outputs) == tokens_of(expected) and detector.fast.on
+        assert np.hstack([each.chances for each in outputs]) == pytest.approx(
+            np.hstack([each.chances for each in expected]), abs=1e-3
+        )
+    assert ["without CUDA graphs" in note for note in notes()] == [True] * bool(fault)
+    assert fault or len(loops[0].graphs) > 3
+
+
+def test_the_call_of_flash_attention_fits_its_operator():
+    keys, position = torch.empty(3, 4, 32, 8, device="meta").half(), torch.zeros(3, device="meta").long()
+    assert cuda.attend_to_written(keys[:2, :, 0], keys[:2], keys[:2], position[:2]).shape == (2, 4, 8)
