@@ -53,60 +53,46 @@ def fits(boxes: np.ndarray, size: tuple[float, float]) -> bool:
 
 def check_boxes(annotations: Annotations) -> None:
     """Boxes that leave their image show that they are not what their file says."""
-    total = leaving = 0
+    total = leaving = empty = 0
     for frame in annotations.frames:
         width, height = frame.size
         overhangs = frame.sideways and not fits(frame.boxes, (width, height))
         if overhangs and fits(frame.boxes, (height, width)):
             cause = f"it has an EXIF rotation, and its boxes do not fit {width:g}x{height:g}"
             raise Problem(f"{frame.path}: {cause}; declare its size as {height:g}x{width:g}")
-        inside = box_areas(frame.boxes.clip(0, frame.size * 2))
-        leaving += (inside < 0.9 * box_areas(frame.boxes)).sum()
+        inside = frame.boxes.clip(0, frame.size * 2)
+        leaving += (box_areas(inside) < 0.9 * box_areas(frame.boxes)).sum()
+        empty += (~has_area(inside)).sum()
         total += len(frame.boxes)
-    if leaving > total / 3:
+    if leaving > total / 3 or empty > total / 4:
         raise Problem(
-            f"{annotations.path}: {leaving:,} of {total:,} boxes reach well outside their image. "
-            "Are they corners (x1, y1, x2, y2) where a width and a height are due, or in another "
-            "size than the declared one?"
+            f"{annotations.path}: {max(leaving, empty):,} of {total:,} boxes are empty or reach "
+            "well outside their image. Are they corners (x1, y1, x2, y2) where a width and a "
+            "height are due, or in another size than the declared one?"
         )
-
-
-def drop_empty_boxes(annotations: Annotations) -> list[str]:
-    """For a file that is scored as it is, with no clipping. No detector could find them."""
-    dropped = 0
-    for frame in annotations.frames:
-        is_box = has_area(frame.boxes)
-        dropped += (~is_box).sum()
-        frame.keep(is_box)
-    return [f"{annotations.path}: left out {dropped:,} boxes that are empty"] if dropped else []
+    if all(frame.boxes.max(initial=0) <= 1.5 for frame in annotations.frames):
+        cause = "its boxes look like fractions of the image, and must be in pixels"
+        raise Problem(f"{annotations.path}: {cause}")
 
 
 def clip_boxes(annotations: Annotations) -> list[str]:
-    """Clip boxes to their image, and drop those that are left with no area."""
-    total = kept = overhanging = 0
-    largest_coordinate = 0.0
+    count = 0
     for frame in annotations.frames:
         clipped = frame.boxes.clip(0, frame.size * 2)
         moved = abs(clipped - frame.boxes).max(1, initial=0)
         frame.areas = np.where(moved > 0, np.minimum(frame.areas, box_areas(clipped)), frame.areas)
         frame.boxes = clipped
-        is_box = has_area(clipped)
-        frame.keep(is_box)
-        frame.difficult |= frame.in_ignored_region(frame.boxes)
-        total += len(clipped)
-        kept += len(frame.boxes)
-        overhanging += (is_box & (moved > 1)).sum()
-        largest_coordinate = max(largest_coordinate, clipped.max(initial=0))
+        frame.difficult |= frame.in_ignored_region(clipped)
+        count += (has_area(clipped) & (moved > 1)).sum()
+    return [f"{annotations.path}: clipped {count:,} boxes to their image"] if count else []
 
-    path, dropped = annotations.path, total - kept
-    if dropped > total / 4:
-        cause = "are empty or outside their image; are they in the declared width and height?"
-        raise Problem(f"{path}: {dropped:,} of {total:,} boxes {cause}")
-    if largest_coordinate <= 1.5:
-        raise Problem(f"{path}: its boxes look like fractions of the image, and must be in pixels")
-    notes = []
-    if dropped:
-        notes.append(f"{path}: left out {dropped:,} boxes that are empty or outside their image")
-    if overhanging:
-        notes.append(f"{path}: clipped {overhanging:,} boxes to their image")
-    return notes
+
+def drop_empty_boxes(annotations: Annotations) -> list[str]:
+    """No detector could find them."""
+    count = 0
+    for frame in annotations.frames:
+        is_box = has_area(frame.boxes)
+        count += (~is_box).sum()
+        frame.keep(is_box)
+    note = f"{annotations.path}: left out {count:,} boxes that are empty or outside their image"
+    return [note] if count else []

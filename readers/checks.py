@@ -1,11 +1,9 @@
 """What is checked of a data set before any model is loaded. A fault stops the command, and a
 doubt is returned as notes."""
 
-import filecmp
 import math
 import re
 import unicodedata
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import combinations
@@ -18,19 +16,8 @@ from readers.frames import Annotations, Dataset, Frame, by_view
 from readers.images import inspect
 from runtime.cli import Problem, first_few, progress
 
-MALFORMED = (
-    ValueError,
-    TypeError,
-    AttributeError,
-    LookupError,
-    OverflowError,
-    SyntaxError,
-    YAMLError,
-)
+MALFORMED = ValueError, TypeError, AttributeError, LookupError, OverflowError, SyntaxError
 MOST_FAULTS = 20  # that one message lists
-WHERE_IMAGES_ARE = (
-    "looked for JPEG, PNG, BMP, TIFF and WebP files outside other splits' and views' folders"
-)
 
 
 @contextmanager
@@ -40,7 +27,7 @@ def reading(path: Path | str) -> Iterator[None]:
         yield
     except KeyError as error:
         raise Problem(f"{path}: an entry has no {error}") from error
-    except MALFORMED as error:
+    except (*MALFORMED, YAMLError) as error:
         raise Problem(f"{path}: {error}") from error
 
 
@@ -48,25 +35,25 @@ def check_images(sources: Sequence[Annotations]) -> None:
     """List every missing and unreadable image now, and not one at a time, hours into a run."""
     faults = []
     for annotations in sources:
-        missing = [frame.name for frame in annotations.frames if not frame.path.name]
-        present = [frame for frame in annotations.frames if frame.path.name]
-        uses = Counter(frame.path for frame in present)
-        repeated = [path for path, count in uses.items() if count > 1]
-        if missing:
-            names = first_few(missing, MOST_FAULTS)
-            faults.append(f"{annotations.path}: no image file for {names} ({WHERE_IMAGES_ARE})")
-        if repeated:
-            names = first_few(repeated)
-            faults.append(f"{annotations.path}: more than one of its images is the file {names}")
-        for frame in progress(present, "checking images"):
+        missing, used = [], set()
+        for frame in progress(annotations.frames, "checking images"):
+            if not frame.parts:
+                missing.append(frame.name)
+                continue
+            if frame.path in used:
+                cause = f"more than one of its images is the file {frame.path}"
+                raise Problem(f"{annotations.path}: {cause}")
+            used.add(frame.path)
             try:
                 inspect(frame)
             except Problem as problem:
                 faults.append(str(problem))
-    if len(faults) > MOST_FAULTS:
-        faults[MOST_FAULTS:] = [f"and {len(faults) - MOST_FAULTS:,} more"]
+        if missing:
+            cause = f"no image file for {first_few(missing, MOST_FAULTS)}"
+            where = "JPEG, PNG, BMP, TIFF and WebP files outside other splits' and views' folders"
+            faults.append(f"{annotations.path}: {cause} (looked for {where})")
     if faults:
-        raise Problem("; ".join(faults))
+        raise Problem(first_few(faults, MOST_FAULTS))
 
 
 def check_classes(dataset: Dataset) -> list[str]:
@@ -75,20 +62,19 @@ def check_classes(dataset: Dataset) -> list[str]:
     labels = np.concatenate([frame.labels for frame in dataset.splits["train"]])
     trained = {dataset.classes[label] for label in np.unique(labels)}
 
-    spellings = defaultdict(list)
+    notes = []
+    spellings: dict[str, str] = {}
     for name in dataset.classes:
         plain = re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
-        spellings[plain].append(name)
-    notes = []
-    for names in spellings.values():
-        if len(names) > 1 and not trained.issuperset(names):
-            both = " and ".join(map(ascii, names))
-            advice = f"merge them, as in --classes {names[0]!r} {f'{names[1]}={names[0]}'!r}"
+        other = spellings.setdefault(plain, name)
+        if other == name:
+            continue
+        both = f"{other!a} and {name!a}"
+        if not trained.issuperset([other, name]):
+            advice = f"merge them, as in --classes {other!r} {f'{name}={other}'!r}"
             cause = f"the splits spell one class differently: {both}"
             raise Problem(f"{cause}; {advice}, followed by the other classes to keep")
-        if len(names) > 1:
-            both = " and ".join(map(repr, names))
-            notes.append(f"{both} are separate classes; give them one name if they are the same")
+        notes.append(f"{both} are separate classes; give them one name if they are the same")
 
     unseen = [name for name in dataset.classes if name not in trained]
     if unseen:
@@ -113,10 +99,8 @@ def check_pairs(frames: Sequence[Frame], pairs: Sequence[tuple[int, int]]) -> li
     examples = []
     for ground, aerial in pairs[:: math.ceil(len(pairs) / 3)]:
         examples.append(f"{'/'.join(frames[ground].parts)} with {'/'.join(frames[aerial].parts)}")
-    if all(frames[ground].scene for ground, _ in pairs):
-        return [f"pairs share a scene and a frame number, as {examples[0]}"]
+    notes = [f"pairs are matched by their names: {'; '.join(examples)}"]
 
-    notes = [f"pairs share a file name, less any view's word: {'; '.join(examples)}"]
     counts = {view: len(group) for view, group in by_view(frames).items()}
     only_numbered = all(re.fullmatch(r"\D*\d+", frames[ground].moment) for ground, _ in pairs)
     if only_numbered and counts["ground"] != counts["aerial"]:
@@ -133,31 +117,20 @@ def check_leaks(dataset: Dataset) -> list[str]:
     notes = []
     for (first, earlier), (second, later) in combinations(dataset.splits.items(), 2):
         flatters = f"which flatters {second}"
-        names = shared_frames(earlier, later)
+        origins = {frame.origin for frame in earlier}
+        moments = {(frame.view, frame.moment) for frame in earlier if frame.scene}
+        names = []
+        for frame in later:
+            if frame.origin in origins or (frame.view, frame.moment) in moments:
+                names.append(frame.name)
         if names:
             shared = f"share {len(names):,} frames, {flatters}: {first_few(names, 3)}"
             notes.append(f"{first} and {second} {shared}")
-        clips = scenes_of(earlier) & scenes_of(later)
+        clips = {frame.scene for frame in earlier} & {frame.scene for frame in later} - {""}
         if clips:
             shared = f"take frames from the same {len(clips)} clips, {flatters}"
             notes.append(f"{first} and {second} {shared}")
     return notes
-
-
-def scenes_of(frames: Sequence[Frame]) -> set[str]:
-    return {frame.scene for frame in frames} - {""}
-
-
-def shared_frames(earlier: Sequence[Frame], later: Sequence[Frame]) -> list[str]:
-    files = {frame.digest: frame.path for frame in earlier}
-    moments = {(frame.view, frame.moment) for frame in earlier if frame.scene}
-    names = []
-    for frame in later:
-        twin = files.get(frame.digest)
-        same_moment = (frame.view, frame.moment) in moments
-        if same_moment or (twin and filecmp.cmp(twin, frame.path, shallow=False)):
-            names.append(frame.name)
-    return names
 
 
 def check_splits(dataset: Dataset) -> None:

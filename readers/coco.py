@@ -9,7 +9,7 @@ from typing import Any
 
 from readers.checks import reading
 from readers.coco_file import is_coco, read_coco
-from readers.finder import Parts, pieces_of, shared_depth
+from readers.finder import Parts, nearest, pieces_of, shared_depth
 from readers.frames import Annotations, Frame
 from readers.layout import Tree
 from readers.words import MAVREC_NAME, fold, is_split_name, split_of, view_of, words_in
@@ -52,7 +52,7 @@ def one_for_each_split(
         with reading(tree.path(source)):
             paths = [pieces_of(str(image.get("file_name"))) for image in coco.get("images", [])]
         tree.images.claim(paths)
-        tree.coco_files.append(source)
+        tree.read.add(tree.path(source))
         names[source] = {path[-1:] for path in paths}
 
     def is_second_best(source: Parts) -> bool:
@@ -131,36 +131,27 @@ def find_image(tree: Tree, name: str, source: Parts) -> Parts | None:
         same_case = image[-1] == written[-1]
         return same_split + same_view, depth, directly_below, same_case
 
-    images = tree.images.find(written, tuple(map(fold, written)), source, is_allowed)
-    if len(images) < 2:
-        return images[0] if images else None
-    best, *others = sorted(images, key=closeness, reverse=True)
-    for other in others:
-        tied = closeness(other) == closeness(best)
-        if tied and not filecmp.cmp(tree.path(best), tree.path(other), shallow=False):
-            both = f"{'/'.join(best)} or {'/'.join(other)}"
-            advice = "put its folder in its file_name"
-            raise Problem(f"{tree.path(source)}: '{'/'.join(written)}' could be {both}; {advice}")
-    return best
+    key = tuple(map(fold, written))
+    images = nearest(tree.images.find(written, key, source, is_allowed), closeness)
+    for other in images[1:]:
+        if not filecmp.cmp(tree.path(images[0]), tree.path(other), shallow=False):
+            cause = f"'{name}' could be {'/'.join(images[0])} or {'/'.join(other)}"
+            raise Problem(f"{tree.path(source)}: {cause}; put its folder in its file_name")
+    return images[0] if images else None
 
 
 def look_in_other_splits(tree: Tree, annotations: Annotations, others: list[Annotations]) -> None:
     """One folder's images may have been parted into two files. No image then serves both."""
     if any(frame.parts for frame in annotations.frames):
         return
-    source = annotations.path.relative_to(tree.root).parts
-    view = view_of(*source)
+    source = tree.parts_of(annotations.path)
+    view = (view_of(*source) or "",)
     used = {frame.parts for other in others for frame in other.frames}
-    images = []
-    for frame in annotations.frames:
-        image = None
-        with suppress(Problem):  # a name that could be two files
-            image = find_image(tree, frame.name, (view,) if view else ())
-        if image is None or image in used:
-            return
-        images.append(image)
-    for frame, image in zip(annotations.frames, images, strict=True):
-        attach(tree, frame, image, source)
+    with suppress(Problem):  # a name that could be two files
+        images = [find_image(tree, frame.name, view) or () for frame in annotations.frames]
+        if all(images) and used.isdisjoint(images):
+            for frame, image in zip(annotations.frames, images, strict=True):
+                attach(tree, frame, image, source)
 
 
 def find_images_for(annotations: Annotations, folders: Sequence[Path]) -> None:

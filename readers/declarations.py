@@ -4,11 +4,10 @@ First by data.yaml or obj.data, then by lists such as VOC's ImageSets, and last 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from readers.finder import Finder, Key, Parts, pieces_of, shared_depth
+from readers.finder import Finder, Key, Parts, nearest, pieces_of, shared_depth
 from readers.layout import IMAGE_SUFFIXES, Tree, walk
 from readers.words import SPLIT_WORDS, fold, split_of, stem_of, view_of
 from runtime.cli import Problem, first_few
@@ -18,13 +17,15 @@ TWIN_FOLDERS = ("images", "labels", "annotations", "jpegimages")
 OTHER_VOC_TASKS = {"Layout", "Segmentation", "Action"}
 LIST_NAMES = SPLIT_WORDS | {"trainval": "trainval"}
 
+Names = dict[int, str]  # of the classes, by number
+
 
 @dataclass
 class Declaration:
     source: Parts  # a file, or the folder of some lists
     scope: Parts  # the folder that it speaks for
     entries: dict[str, list[Parts]] = field(default_factory=dict)  # each split's folders and lists
-    names: dict[int, str] = field(default_factory=dict)  # of the classes, if it gives them
+    names: Names = field(default_factory=dict)
 
 
 def key_of(parts: Parts) -> Key:
@@ -36,16 +37,9 @@ def key_of(parts: Parts) -> Key:
 class Splits:
     """`files` has each image's file by key, or its label's if the image is missing."""
 
-    def __init__(
-        self,
-        tree: Tree,
-        files: dict[Key, Parts],
-        labels: dict[Key, Parts],
-        declared: Sequence[Declaration],
-    ) -> None:
+    def __init__(self, tree: Tree, files: dict[Key, Parts], declared: list[Declaration]) -> None:
         self.tree = tree
         self.files = files
-        self.labels = labels
         self.keys = {parts: key for key, parts in files.items()}
         self.finder = Finder(files.items(), tree.rules)
         self.found: dict[Key, tuple[str, Declaration]] = {}
@@ -53,11 +47,14 @@ class Splits:
         self.obey(declared)
         self.obey(self.lists())
 
-    def of(self, key: Key) -> tuple[str | None, Declaration | None]:
+    def of(self, key: Key, label: Parts) -> str | None:
         if key in self.found:
-            return self.found[key]
-        split = split_of(*self.files[key][:-1]) or split_of(*self.labels.get(key, ())[:-1])
-        return (None if self.is_settled(self.files[key], split) else split), None
+            return self.found[key][0]
+        split = split_of(*self.files[key][:-1]) or split_of(*label[:-1])
+        return None if self.is_settled(self.files[key], split) else split
+
+    def class_names(self, key: Key) -> Names:
+        return self.found[key][1].names if key in self.found else {}
 
     def is_settled(self, parts: Parts, split: str | None) -> bool:
         return any((parts[:depth], split) in self.settled for depth in range(len(parts) + 1))
@@ -76,7 +73,7 @@ class Splits:
                 declaration.entries.setdefault(split, []).append(parts)
         return list(by_folder.values())
 
-    def obey(self, declarations: Sequence[Declaration]) -> None:
+    def obey(self, declarations: list[Declaration]) -> None:
         """They are of one rank, below that of any that came before."""
         for declaration in declarations:
             self.tree.read.add(self.tree.path(declaration.source))
@@ -87,10 +84,8 @@ class Splits:
         for declaration in declarations:
             for key, split in self.read(declaration).items():
                 other_split, other = found.setdefault(key, (split, declaration))
-                names_differ = (
-                    other.names and declaration.names and other.names != declaration.names
-                )
-                if other_split != split or names_differ:
+                both_name = other.names and declaration.names
+                if other_split != split or (both_name and other.names != declaration.names):
                     both = " and ".join(str(self.tree.path(d.source)) for d in (other, declaration))
                     what = "classes" if split == other_split else "split"
                     cause = f"disagree on the {what} of {'/'.join(self.files[key])}"
@@ -114,15 +109,12 @@ class Splits:
         splits = dict.fromkeys(keys["train"], "train")
         for split in ("test", "val"):
             twice = len(keys[split] & splits.keys())
-            repeats_train = keys["train"] and keys[split] >= keys["train"]
-            if not repeats_train:
+            choice = "train" if keys["train"] and keys[split] >= keys["train"] else split
+            if choice == split:
                 splits |= dict.fromkeys(keys[split], split)
             if twice:
-                where = self.tree.path(declaration.source)
-                choice = f"they are read as {'train' if repeats_train else split} alone"
-                self.tree.notes.append(
-                    f"{where}: {twice:,} {split} images are given twice; {choice}"
-                )
+                note = f"{twice:,} {split} images are given twice; they are read as {choice} alone"
+                self.tree.notes.append(f"{self.tree.path(declaration.source)}: {note}")
         return splits
 
     def paths_in(self, entry: Parts) -> list[Parts]:
@@ -163,10 +155,7 @@ class Splits:
         def closeness(file: Parts) -> tuple[int, bool]:
             return shared_depth(file, source), split_of(*file[:-1]) == split_of(source[-1])
 
-        matches = self.finder.find(written, key_of(written), source)
-        if len(matches) > 1:
-            best = max(map(closeness, matches))
-            matches = [file for file in matches if closeness(file) == best]
+        matches = nearest(self.finder.find(written, key_of(written), source), closeness)
         if len({view_of(*file[:-1]) for file in matches}) < len(matches):
             line, both = "/".join(written), " or ".join(map("/".join, matches[:2]))
             raise Problem(f"{self.tree.path(source)}: '{line}' could be {both}; give its folder")

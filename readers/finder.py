@@ -3,7 +3,8 @@ an image is found by the end of it, wherever it lies."""
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from readers.words import clip_of, differ_in_number, fold, is_split_name, split_of, stem_of
 
@@ -18,6 +19,12 @@ def pieces_of(written: str) -> Parts:
 
 def shared_depth(first: Parts, second: Parts) -> int:
     return len(os.path.commonprefix([first, second]))
+
+
+def nearest(paths: Sequence[Parts], closeness: Callable[[Parts], Any]) -> list[Parts]:
+    """More than one is a tie, which the caller must not break by a guess."""
+    best = max(map(closeness, paths), default=None)
+    return [path for path in paths if closeness(path) == best]
 
 
 class Finder:

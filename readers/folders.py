@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from readers.box_checks import check_boxes, check_sizes, clip_boxes
+from readers.box_checks import check_boxes, check_sizes, clip_boxes, drop_empty_boxes
 from readers.checks import check_images
 from readers.classes import class_names
 from readers.coco import find_coco
@@ -32,17 +32,8 @@ def read_folders(
     dataset = Dataset([], {}, {}, source=" ".join(map(str, roots)), rules=rules)
     sources: list[Annotations] = []
     for root, view in zip(roots, views_of_roots(roots), strict=True):
-        tree = Tree(root, rules)
-        found = read_tree(tree, view)
-        sources += found
-        dataset.notes += dict.fromkeys(tree.notes)
-        dataset.files += map(tree.path, tree.ending(*INPUT_SUFFIXES))
-        dataset.files += map(tree.path, tree.coco_files)
-        if not {"train", "val"} <= {annotations.split for annotations in found}:
-            stems = {stem_of(frame.path.name) for frame in frames_in(found)}
-            dataset.unread += tree.unread(stems)
+        sources += read_tree(dataset, Tree(root, rules), view)
 
-    sources = without_unlabelled_tests(sources, dataset.notes)
     dataset.classes = class_names(sources)
     given = {annotations.split for annotations in sources}
     if "val" not in given:  # readers/holdout.py then takes them from train
@@ -50,70 +41,24 @@ def read_folders(
         needed = SPLITS
         if dataset.unread:
             dataset.notes.append(f"not read, and may give a split: {first_few(dataset.unread, 3)}")
-    for annotations in sources:
-        annotations.split = annotations.split or "train"
-        dataset.files.append(annotations.path)
     if any(annotations.demo for annotations in sources):
         dataset.label = "[demo]"
         dataset.notes.append("these are the demo's drawn scenes, and not MAVREC")
 
-    sources = downloaded(sources, dataset.notes)
-    sources = [annotations for annotations in sources if annotations.split in needed]
-    sources.sort(key=lambda annotations: SPLITS.index(annotations.split))
-    dataset.notes += check_frames(sources, rules)
-    for annotations in sources:
-        add_frames(dataset, str(annotations.split), annotations)
-    return dataset
-
-
-def check_frames(sources: list[Annotations], rules: int) -> list[str]:
-    """Keep the labelled frames, open their images, and clip their boxes. Returns the notes."""
-    notes = []
-    for annotations in sources:
-        if rules == 1:  # every frame and every box counted
-            for frame in annotations.frames:
-                frame.labelled = True
-                frame.difficult[:] = False
-        notes += leave_out_unlabelled(annotations)
-    check_images(sources)
-    for annotations in sources:
-        if rules > 1:
-            notes += check_sizes(annotations, rules)
-            check_boxes(annotations)
-        notes += clip_boxes(annotations)
-    return notes
-
-
-def without_unlabelled_tests(sources: list[Annotations], notes: list[str]) -> list[Annotations]:
-    """A benchmark often publishes its test images without their boxes."""
+    downloaded = [each for each in sources if any(frame.parts for frame in each.frames)]
     kept = []
     for annotations in sources:
-        has_boxes = any(len(frame.boxes) for frame in annotations.frames)
-        if annotations.split == "test" and not has_boxes:
-            notes.append(f"{annotations.path}: it has no boxes, so it is left out")
-        else:
+        annotations.split = annotations.split or "train"
+        if downloaded and annotations not in downloaded:  # if none is, check_images names them
+            dataset.notes.append(f"{annotations.path}: it is left out, as its images are absent")
+        elif annotations.split in needed:
             kept.append(annotations)
-    return kept
+            dataset.notes += leave_out_unlabelled(annotations, rules)
 
-
-def downloaded(sources: list[Annotations], notes: list[str]) -> list[Annotations]:
-    """Those that have any of their images. If none has, all stay, to be refused by name."""
-    present = []
-    for annotations in sources:
-        if any(frame.path.name for frame in annotations.frames):
-            present.append(annotations)
-        else:
-            notes.append(f"{annotations.path}: none of its images is here, so it is left out")
-    return present or sources
-
-
-def leave_out_unlabelled(annotations: Annotations) -> list[str]:
-    count = sum(not frame.labelled for frame in annotations.frames)
-    if not count:
-        return []
-    share = f"{count:,} of its {len(annotations.frames):,} images"
-    annotations.frames = [frame for frame in annotations.frames if frame.labelled]
-    return [f"{annotations.path}: {share} are unlabelled, and left out of training and scoring"]
+    check_images(kept)
+    for annotations in sorted(kept, key=lambda each: SPLITS.index(each.split)):
+        add_frames(dataset, annotations)
+    return dataset
 
 
 def views_of_roots(roots: Sequence[Path]) -> list[str | None]:
@@ -129,6 +74,35 @@ def views_of_roots(roots: Sequence[Path]) -> list[str | None]:
         advice = "for splits, give the folder that holds them"
         raise Problem(f"{first} {second}: two folders are two views; {advice}")
     return ["ground", "aerial"]
+
+
+def read_tree(dataset: Dataset, tree: Tree, view: str | None) -> list[Annotations]:
+    """Its annotations, and each frame with a view: `view`, if that is given."""
+    sources = best_format(tree)
+    notes = list(dict.fromkeys(tree.notes))
+    if not sources:
+        cause = "found no COCO, YOLO, Pascal VOC, VisDrone or Florence-2 annotations with images"
+        nearest = [f"the nearest is {path}" for path in tree.unread()[:1]]
+        raise Problem("; ".join([f"{tree.root}: {cause}", *nearest, *notes]))
+    dataset.notes += notes
+    dataset.files += [*map(tree.path, tree.ending(*INPUT_SUFFIXES)), *tree.read]
+    if not {"train", "val"} <= {annotations.split for annotations in sources}:
+        dataset.unread += tree.unread({stem_of(frame.path.name) for frame in frames_in(sources)})
+
+    roots_view = view_of(tree.root.resolve().name) or "main"
+    kept = []
+    for annotations in sources:
+        if not tree.is_export:  # whose folder may have any name
+            annotations.split = annotations.split or split_of_root(tree.root)
+        # If only some of a file's images have a view word, it is a class's name, such as `drone`.
+        all_have_views = all(frame.view for frame in annotations.frames)
+        for frame in annotations.frames:
+            frame.view = view or (frame.view if all_have_views else roots_view)
+        if annotations.split != "test" or images_with_boxes([annotations]):
+            kept.append(annotations)
+        else:  # a benchmark often publishes its test images alone
+            dataset.notes.append(f"{annotations.path}: it has no boxes, so it is left out")
+    return kept
 
 
 def best_format(tree: Tree) -> list[Annotations]:
@@ -149,9 +123,9 @@ def best_format(tree: Tree) -> list[Annotations]:
             tree.notes[earlier_notes:] = [f"not read: {problem}"]
             continue
 
-        labelled = sum(len(frame.boxes) > 0 for frame in frames_in(sources))
         other = sources
-        if not best or (has_train(sources), labelled) > (has_train(best), len(frames_in(best))):
+        to_beat = has_train(best), len(frames_in(best))
+        if not best or (has_train(sources), images_with_boxes(sources)) > to_beat:
             best, other = sources, best
         else:
             del tree.notes[earlier_notes:]
@@ -172,27 +146,30 @@ def frames_in(sources: list[Annotations]) -> list[Frame]:
     return [frame for annotations in sources for frame in annotations.frames]
 
 
-def read_tree(tree: Tree, view: str | None) -> list[Annotations]:
-    """Its annotations, and each frame with a view: `view`, if that is given."""
-    sources = best_format(tree)
-    if not sources:
-        cause = "found no COCO, YOLO, Pascal VOC, VisDrone or Florence-2 annotations with images"
-        nearest = [f"the nearest is {path}" for path in tree.unread()[:1]]
-        raise Problem("; ".join([f"{tree.root}: {cause}", *nearest, *dict.fromkeys(tree.notes)]))
+def images_with_boxes(sources: list[Annotations]) -> int:
+    return sum(len(frame.boxes) > 0 for frame in frames_in(sources))
 
-    roots_view = view_of(tree.root.resolve().name) or "main"
-    for annotations in sources:
-        if not tree.is_export:  # whose folder may have any name
-            annotations.split = annotations.split or split_of_root(tree.root)
-        # If only some of a file's images have a view word, it is a class's name, such as `drone`.
-        all_have_views = all(frame.view for frame in annotations.frames)
+
+def leave_out_unlabelled(annotations: Annotations, rules: int = RULES) -> list[str]:
+    count = sum(not frame.labelled for frame in annotations.frames)
+    if not count or rules == 1:
+        return []
+    share = f"{count:,} of its {len(annotations.frames):,} images"
+    annotations.frames = [frame for frame in annotations.frames if frame.labelled]
+    return [f"{annotations.path}: {share} are unlabelled, and left out of training and scoring"]
+
+
+def add_frames(dataset: Dataset, annotations: Annotations) -> None:
+    """Their boxes are checked and clipped, and their labels now index the data set's classes."""
+    if dataset.rules == 1:  # every box counted
         for frame in annotations.frames:
-            frame.view = view or (frame.view if all_have_views else roots_view)
-    return sources
+            frame.difficult[:] = False
+    else:
+        dataset.notes += check_sizes(annotations, dataset.rules)
+        check_boxes(annotations)
+    dataset.notes += clip_boxes(annotations) + drop_empty_boxes(annotations)
 
-
-def add_frames(dataset: Dataset, split: str, annotations: Annotations) -> None:
-    """Their labels become indices into the data set's own class list."""
+    split = str(annotations.split)
     label_of = {name: label for label, name in enumerate(dataset.classes)}
     new_labels = np.array([label_of.get(name, -1) for name in annotations.categories], dtype=int)
     frames = dataset.splits.setdefault(split, [])

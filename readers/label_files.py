@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from readers.checks import reading
 from readers.coco import attach
 from readers.coco_file import Image, gather, read_coco
-from readers.declarations import Declaration, Splits, key_of
-from readers.finder import Key, Parts
+from readers.declarations import Declaration, Names, Splits, key_of
+from readers.finder import Key, Parts, nearest
 from readers.frames import MAX_BOXES, Annotations
 from readers.layout import IMAGE_SUFFIXES, Tree
 from readers.words import FILLER_WORDS, differ_in_number, split_of, view_of
 from runtime.cli import Problem, first_few
 
-ReadLabel = Callable[[Parts, Declaration | None], Image]  # a file, and what declared its split
+ReadLabel = Callable[[Parts, Names], Image]  # a file, and any class names declared for it
 
 
 def read_label_files(
@@ -26,46 +26,36 @@ def read_label_files(
 ) -> list[Annotations]:
     """Each split's frames. With `backgrounds`, an image with no label file has no boxes, unless
     most of its folder is like that: then nobody has labelled it yet."""
-    if not files:
-        return []
     labels = by_image(tree, files)
     images = images_for(tree, labels, backgrounds)
     in_folder = Counter(key[:-1] for key in images)
     labels_in_folder = Counter(key[:-1] for key in labels)
     names = {key: label for key, label in labels.items() if key[:-1] in in_folder} | images
     orphans = sorted({"/".join(label[:-1]) for key, label in labels.items() if key not in names})
-    if not labels.keys() & images.keys():
-        tree.notes.append(f"no image goes with the labels of {tree.path(files[0]).parent}")
-        return []
     if orphans:
         tree.notes.append(f"label folders with no images, and so left out: {first_few(orphans)}")
-    for key in sorted(images.keys() & labels.keys()):
-        if key != key_of(labels[key]):
-            example = f"{'/'.join(labels[key])} with {'/'.join(images[key])}"
-            tree.notes.append(f"labels and images in other folders pair up by stem, as {example}")
-            break
+    if not images:
+        return []
 
-    splits = Splits(tree, names, labels, declarations)
+    splits = Splits(tree, names, list(declarations))
     keys_of_split = defaultdict(list)
     for key in sorted(names):
-        keys_of_split[splits.of(key)[0]].append(key)
+        keys_of_split[splits.of(key, labels.get(key, ()))].append(key)
     if None in keys_of_split and len(keys_of_split) > 1:
         stray = ["/".join(names[key]) for key in keys_of_split.pop(None)]
-        note = f"{len(stray):,} images are in no split, and left out"
-        tree.notes.append(f"{note}: {first_few(stray)}")
+        tree.notes.append(f"{len(stray):,} images in no split are left out: {first_few(stray)}")
 
-    entries = defaultdict(list)
-    for split, keys in keys_of_split.items():
-        for key in keys:
-            entry: Image = {"annotations": []}
-            if key in labels:
-                with reading(tree.path(labels[key])):
-                    entry = read_label(labels[key], splits.of(key)[1])
-                    if len(entry["annotations"]) > MAX_BOXES:
-                        raise ValueError(f"it has more boxes than the limit of {MAX_BOXES:,}")
-            entries[split].append(entry | {"file_name": "/".join(names[key])})
+    def entry_of(key: Key) -> Image:
+        entry: Image = {"annotations": []}
+        if key in labels:
+            with reading(tree.path(labels[key])):
+                entry = read_label(labels[key], splits.class_names(key))
+                if len(entry["annotations"]) > MAX_BOXES:
+                    raise ValueError(f"it has more boxes than the limit of {MAX_BOXES:,}")
+        return entry | {"file_name": "/".join(names[key])}
 
     sources = []
+    entries = {split: list(map(entry_of, keys)) for split, keys in keys_of_split.items()}
     for split, coco in gather(entries, tree.rules).items():
         keys = keys_of_split[split]
         annotations, _ = read_coco(tree.path(labels.get(keys[0], names[keys[0]])).parent, coco)
@@ -79,21 +69,31 @@ def read_label_files(
 
 
 def by_image(tree: Tree, files: Sequence[Parts]) -> dict[Key, Parts]:
-    """Each label file, by its image's key. That is its own, unless its folder has another name."""
+    """Each label file, by its image's key. That is its own, unless its folder has another name.
+    It then pairs with an image folder if each is the other's likest, and both are free."""
     labels = {key_of(parts): parts for parts in files}
     if tree.rules < 3:
         return labels
-    image_stems = stems_by_folder(tree.ending(*IMAGE_SUFFIXES))
-    partners = partner_folders(tree, stems_by_folder(files), image_stems)
-    for key in [key for key in labels if key[:-1] in partners]:
-        label, folders = labels.pop(key), partners[key[:-1]]
-        keys = [(*folder, key[-1]) for folder in folders if key[-1] in image_stems[folder]]
-        keys = keys or [(*folders[0], key[-1])]
-        if len(keys) > 1 or keys[0] in labels:
-            rival = keys[1] if len(keys) > 1 else labels[keys[0]]
-            cause = f"it could label {'/'.join(keys[0])}, but there is {'/'.join(rival)} too"
-            raise Problem(f"{tree.path(label)}: {cause}; name the folders `images` and `labels`")
-        labels[keys[0]] = label
+    images = stems_by_folder(tree.ending(*IMAGE_SUFFIXES))
+    texts = stems_by_folder(tree.ending(".txt", ".xml"))
+    taken = {folder for folder in images if images[folder] & texts[folder]}
+    free = {
+        folder: stems for folder, stems in stems_by_folder(files).items() if folder not in taken
+    }
+    for folder, stems in free.items():
+        partners = []
+        for other in likest(folder, stems, images):
+            if other not in taken and folder in likest(other, images[other], free):
+                partners.append(other)
+        for stem in sorted(stems) if partners else []:
+            label = labels.pop((*folder, stem))
+            keys = [(*other, stem) for other in partners if stem in images[other]]
+            key, *rivals = keys or [(*partners[0], stem)]
+            if rivals or key in labels:
+                rival = rivals[0] if rivals else labels[key]
+                cause = f"it could label {'/'.join(key)}, but there is {'/'.join(rival)} too"
+                raise Problem(f"{tree.path(label)}: {cause}; name the folders images and labels")
+            labels[key] = label
     return labels
 
 
@@ -104,27 +104,11 @@ def stems_by_folder(files: Sequence[Parts]) -> dict[Key, set[str]]:
     return stems
 
 
-def partner_folders(
-    tree: Tree, labels: dict[Key, set[str]], images: dict[Key, set[str]]
-) -> dict[Key, list[Key]]:
-    """A label folder pairs with an image folder that has its stems, if each one's path is the
-    likest to the other's, and neither has a partner already, in any format."""
-    texts = stems_by_folder(tree.ending(".txt", ".xml"))
-    taken = {folder for folder in images if images[folder] & texts[folder]}
-    distances = {}
-    least: dict[tuple[str, Key], int] = {}
-    for label in sorted(labels.keys() - taken):
-        for image in images:
-            if not labels[label].isdisjoint(images[image]) and not contradict(label, image):
-                distance = distances[label, image] = len(words_of(label) ^ words_of(image))
-                for end in (("label", label), ("image", image)):
-                    least[end] = min(distance, least.get(end, distance))
-
-    partners = defaultdict(list)
-    for (label, image), distance in distances.items():
-        if image not in taken and distance == least["label", label] == least["image", image]:
-            partners[label].append(image)
-    return partners
+def likest(folder: Key, stems: set[str], others: dict[Key, set[str]]) -> list[Key]:
+    """Of the folders that have any of its stems, those whose path differs in the fewest words."""
+    sharing = [other for other in others if not stems.isdisjoint(others[other])]
+    possible = [other for other in sharing if not contradict(folder, other)]
+    return nearest(possible, lambda other: -len(words_of(folder) ^ words_of(other)))
 
 
 def words_of(folder: Key) -> set[str]:
@@ -152,7 +136,13 @@ def images_for(tree: Tree, labels: dict[Key, Parts], backgrounds: bool) -> dict[
             images.setdefault(key, image)
         elif key not in labels:
             left_out.append("/".join(image))
-    if left_out and images:
+    matched = sorted(images.keys() & labels.keys())
+    if not matched:
+        return {}
+    if left_out:
         note = f"{len(left_out):,} images have no labels, and are left out"
         tree.notes.append(f"{note}: {first_few(left_out)}")
+    for key in [key for key in matched if key != key_of(labels[key])][:1]:
+        example = f"{'/'.join(labels[key])} with {'/'.join(images[key])}"
+        tree.notes.append(f"labels and images in other folders pair up by stem, as {example}")
     return images

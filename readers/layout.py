@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -61,15 +60,13 @@ class Tree:
     def __init__(self, given: Path, rules: int = RULES) -> None:
         self.rules = rules
         self.notes: list[str] = []  # on what was passed over
-        self.coco_files: list[Parts] = []  # read or not
-        self.read: set[Path] = set()  # the files that gave boxes or splits, but for label files
+        self.read: set[Path] = set()  # the COCO files, declarations and lists that were understood
         self.yaml = given.name if given.is_file() else ""
         self.root = given.parent if self.yaml else given
         if not given.is_dir() and not self.yaml.lower().endswith(DECLARATION_SUFFIXES):
             raise Problem(f"{given}: give a data set's folder, or its data.yaml")
         self.is_export = rules > 2 and bool(our_marks(self.root))
         self.files = dict.fromkeys(walk(self.root, lambda path: bool(self.yaml) or self.skip(path)))
-        self.walked = set() if self.yaml else {Path(os.path.abspath(self.root))}
 
     def skip(self, folder: Path) -> bool:
         """Our own runs and exports are data only where the user points at them."""
@@ -111,8 +108,7 @@ class Tree:
         """Add a folder that a declaration names, or a list's folder, with its labels."""
         images = path if path.is_dir() else path.parent
         labels = Path("/labels/".join(f"{images.as_posix()}/".rsplit("/images/", 1)))
-        for folder in sorted({images, labels} - self.walked):
-            self.walked.add(folder)
+        for folder in sorted({images, labels}):
             above = self.parts_of(folder)
             self.files |= dict.fromkeys(above + parts for parts in walk(folder, self.skip))
         return self.parts_of(path)
@@ -127,15 +123,12 @@ class Tree:
     def unread(self, stems: Collection[str] = ()) -> list[Path]:
         """The files that may hold labels or splits, with the likeliest first: they name images, or
         speak of a split. `stems` are those of the images whose labels were read."""
-        kinds = defaultdict(list)
-        for parts in self.ending(*LABEL_SUFFIXES, *DECLARATION_SUFFIXES):
-            stem, suffix = os.path.splitext(fold(parts[-1]))
-            if stem not in stems and "readme" not in stem and self.path(parts) not in self.read:
-                kinds[parts[:-1], suffix].append(parts)
-
         images = {stem_of(parts[-1]) for parts in self.ending(*IMAGE_SUFFIXES)}
         ranked = []
-        for parts in (parts for kind in kinds.values() for parts in kind[:20]):
+        for parts in self.ending(*LABEL_SUFFIXES, *DECLARATION_SUFFIXES):
+            stem = stem_of(parts[-1])
+            if stem in stems or "readme" in stem or self.path(parts) in self.read:
+                continue
             start = start_of(self.path(parts))
             names = [parts[-1], *re.findall(r"[^\s\"',;:<>/\\]+", start)]
             named = images.intersection(map(stem_of, names))

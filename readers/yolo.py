@@ -9,7 +9,7 @@ from supervision.dataset.formats.yolo import yolo_annotations_to_detections
 from readers import visdrone
 from readers.checks import reading
 from readers.coco_file import IGNORED, Image
-from readers.declarations import Declaration, key_of
+from readers.declarations import Names, key_of
 from readers.finder import Parts
 from readers.frames import FRACTIONS, Annotations
 from readers.label_files import read_label_files
@@ -25,8 +25,6 @@ def find_yolo(tree: Tree) -> list[Annotations]:
     for parts in [(tree.yaml,)] if tree.yaml else tree.ending(*DECLARATION_SUFFIXES):
         with reading(tree.path(parts)):
             declarations.append(read_declaration(tree, parts))
-    declarations = [each for each in declarations if each.names or each.entries]
-
     if tree.yaml and not any(each.entries for each in declarations):  # it has only the names
         tree.include(tree.root.absolute())
 
@@ -50,10 +48,9 @@ def find_yolo(tree: Tree) -> list[Annotations]:
     has_polygons = sum(length >= 9 for length in lengths) > lengths.count(7)
     class_lists = ClassLists(tree, declarations)
 
-    def read_label(label: Parts, declaration: Declaration | None) -> Image:
-        names = declaration.names if declaration and declaration.names else class_lists.near(label)
-        image: Image = {"width": 1, "height": 1}
-        image["annotations"] = read_boxes(rows[label], names, has_polygons)
+    def read_label(label: Parts, declared: Names) -> Image:
+        boxes = read_boxes(rows[label], declared or class_lists.near(label), has_polygons)
+        image: Image = {"width": 1, "height": 1, "annotations": boxes}
         original = tree.path(label).parent.parent / "annotations" / label[-1]
         if tree.rules > 2 and visdrone.is_visdrone(original):  # its converters drop the regions
             image[IGNORED] = visdrone.read_file(original)[IGNORED]
@@ -77,9 +74,7 @@ def is_box(row: list[str]) -> bool:
     return numbers >= 3 and numbers >= len(row) - 2
 
 
-def read_boxes(
-    rows: list[list[str]], names: dict[int, str], has_polygons: bool
-) -> list[dict[str, Any]]:
+def read_boxes(rows: list[list[str]], names: Names, has_polygons: bool) -> list[dict[str, Any]]:
     """A polygon gives the box around it. Seven values are a triangle only if most have more."""
     classes = []
     for row in rows:

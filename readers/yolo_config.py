@@ -9,8 +9,8 @@ from pathlib import Path
 
 import yaml
 
-from readers.declarations import Declaration
-from readers.finder import Parts
+from readers.declarations import Declaration, Names
+from readers.finder import Parts, nearest
 from readers.layout import Tree
 from readers.words import SPLIT_WORDS
 from runtime.cli import Problem
@@ -101,7 +101,7 @@ class ClassLists:
                 self.below[source[:depth]].append(source)
         self.agreed = cache(self.agreed_in)
 
-    def near(self, label: Parts) -> dict[int, str]:
+    def near(self, label: Parts) -> Names:
         for lists in (self.declared_in, self.below):
             for depth in reversed(range(len(label))):
                 if label[:depth] in lists:
@@ -109,18 +109,16 @@ class ClassLists:
         where = "listed in a data.yaml or a classes.txt"
         raise Problem(f"{self.tree.path(label)}: YOLO labels need their class names, {where}")
 
-    def agreed_in(self, folder: Parts, declared: bool) -> dict[int, str]:
+    def agreed_in(self, folder: Parts, declared: bool) -> Names:
         def rank(source: Parts) -> tuple[bool, bool, int]:
             return source[-1] in USUAL_NAMES, source in self.names, -len(source)
 
-        def names_in(source: Parts) -> dict[int, str]:
+        def names_in(source: Parts) -> Names:
             return self.names.get(source) or dict(enumerate(read_names(self.tree.path(source))))
 
-        sources = (self.declared_in if declared else self.below)[folder]
-        best = max(sources, key=rank)
-        names = names_in(best)
-        for other in sources:
-            if rank(other) == rank(best) and names_in(other) != names:
+        best, *others = nearest((self.declared_in if declared else self.below)[folder], rank)
+        for other in others:
+            if names_in(other) != names_in(best):
                 cause = "list different classes; move one away"
                 raise Problem(f"{self.tree.path(best)} and {self.tree.path(other)} {cause}")
-        return names
+        return names_in(best)
