@@ -99,8 +99,10 @@ def check_pairs(frames: Sequence[Frame], pairs: Sequence[tuple[int, int]]) -> li
     examples = []
     for ground, aerial in pairs[:: math.ceil(len(pairs) / 3)]:
         examples.append(f"{'/'.join(frames[ground].parts)} with {'/'.join(frames[aerial].parts)}")
-    notes = [f"pairs are matched by their names: {'; '.join(examples)}"]
+    if all(frames[ground].scene for ground, _ in pairs):
+        return [f"pairs share a scene and a frame number, as {examples[0]}"]
 
+    notes = [f"pairs share a file name, less any view's word: {'; '.join(examples)}"]
     counts = {view: len(group) for view, group in by_view(frames).items()}
     only_numbered = all(re.fullmatch(r"\D*\d+", frames[ground].moment) for ground, _ in pairs)
     if only_numbered and counts["ground"] != counts["aerial"]:

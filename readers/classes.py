@@ -17,19 +17,16 @@ def class_names(sources: Sequence[Annotations]) -> list[str]:
     names: set[str] = set()
     for annotations in sources:
         path = annotations.path
-        labels = set()
-        for frame in annotations.frames:
-            labels.update(frame.labels.tolist())
+        labels = {label for frame in annotations.frames for label in frame.labels.tolist()}
         if not labels:
             raise Problem(f"{path}: it has no boxes; if this split is unlabelled, move it away")
-
-        for label, name in enumerate(annotations.categories):
-            if label not in labels:
-                continue
-            if not name.strip() or len(name) > MAX_NAME_LENGTH:
-                cause = f"is blank or over {MAX_NAME_LENGTH} characters"
-                raise Problem(f"{path}: the class '{name[:30]}' {cause}")
-            names.add(name)
+        listed = list(annotations.categories)
+        names.update(listed[label] for label in labels)
+        longest = max(names, key=len)
+        if len(longest) > MAX_NAME_LENGTH:
+            raise Problem(
+                f"{path}: the class '{longest[:30]}' is over {MAX_NAME_LENGTH} characters"
+            )
         if len(names) > MAX_CLASSES:
             raise Problem(f"{path}: {len(names):,} classes, and the limit is {MAX_CLASSES:,}")
     return in_alphabetical_order(names)

@@ -52,7 +52,7 @@ def one_for_each_split(
         with reading(tree.path(source)):
             paths = [pieces_of(str(image.get("file_name"))) for image in coco.get("images", [])]
         tree.images.claim(paths)
-        tree.read.add(tree.path(source))
+        tree.coco_files.append(source)
         names[source] = {path[-1:] for path in paths}
 
     def is_second_best(source: Parts) -> bool:

@@ -32,7 +32,7 @@ class Finder:
         self.rules = rules
         self.by_tail: dict[Key, list[Parts]] = defaultdict(list)  # a/b.png is under b.png too
         self.folders: set[str] = set()
-        self.claimed: set[tuple[str, str]] = set()  # each written path's clip and name
+        self.claimed: set[tuple[str, str]] = set()  # the written paths' folders and names
         for key, parts in files:
             self.folders.update(key[-2:-1])
             for start in range(len(key)):
@@ -40,7 +40,8 @@ class Finder:
 
     def claim(self, paths: Iterable[Parts]) -> None:
         """Tell it of all the written paths first, so that none gets a file that another names."""
-        self.claimed.update((clip_of(*path[:-1]), stem_of(path[-1])) for path in paths if path)
+        for path in paths:
+            self.claimed.update((clip_of(folder), stem_of(path[-1])) for folder in path[:-1])
 
     def find(
         self, written: Parts, key: Key, source: Parts, allowed: Callable[[Parts], bool] = bool
@@ -59,11 +60,13 @@ class Finder:
     def is_stand_in(self, file: Parts, written: Parts, source: Parts) -> bool:
         """Whether it is another clip's frame of the same name. Another machine's folder means
         nothing, but day2/1.jpg is never day1/1.jpg."""
-        clip, written_clip = clip_of(*file[shared_depth(file, source) : -1]), clip_of(*written[:-1])
-        if not clip or not written_clip or written_clip in map(clip_of, file[:-1]):
+        shared = 1 + shared_depth(file[-2::-1], written[-2::-1])
+        ours, theirs = file[:-shared], written[:-shared]  # up to where they differ last
+        clip, their_clip = clip_of(*ours[shared_depth(file, source) :]), clip_of(*theirs)
+        if clip in ("", *map(clip_of, theirs)) or their_clip in ("", *map(clip_of, ours)):
             return False
-        if is_split_name(clip) and split_of(clip) in (split_of(*source), split_of(written_clip)):
+        if is_split_name(clip) and split_of(clip) in (split_of(*source), split_of(their_clip)):
             return False
-        is_sibling = len(written) > 2 and file[-3:-2] == written[-3:-2]
+        is_sibling = len(theirs) > 1 and ours[-2:-1] == theirs[-2:-1]
         is_claimed = (clip, stem_of(file[-1])) in self.claimed
-        return is_sibling or is_claimed or differ_in_number(clip, written_clip)
+        return is_sibling or is_claimed or differ_in_number(clip, their_clip)

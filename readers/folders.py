@@ -50,7 +50,7 @@ def read_folders(
     for annotations in sources:
         annotations.split = annotations.split or "train"
         if downloaded and annotations not in downloaded:  # if none is, check_images names them
-            dataset.notes.append(f"{annotations.path}: it is left out, as its images are absent")
+            dataset.notes.append(f"{annotations.path}: its images are absent, so it is left out")
         elif annotations.split in needed:
             kept.append(annotations)
             dataset.notes += leave_out_unlabelled(annotations, rules)
@@ -85,7 +85,7 @@ def read_tree(dataset: Dataset, tree: Tree, view: str | None) -> list[Annotation
         nearest = [f"the nearest is {path}" for path in tree.unread()[:1]]
         raise Problem("; ".join([f"{tree.root}: {cause}", *nearest, *notes]))
     dataset.notes += notes
-    dataset.files += [*map(tree.path, tree.ending(*INPUT_SUFFIXES)), *tree.read]
+    dataset.files += [*map(tree.path, tree.ending(*INPUT_SUFFIXES) + tree.coco_files), *tree.read]
     if not {"train", "val"} <= {annotations.split for annotations in sources}:
         dataset.unread += tree.unread({stem_of(frame.path.name) for frame in frames_in(sources)})
 
@@ -123,6 +123,8 @@ def best_format(tree: Tree) -> list[Annotations]:
             tree.notes[earlier_notes:] = [f"not read: {problem}"]
             continue
 
+        if tree.rules < 3 and not best and any(each.split is None for each in sources):
+            return sources
         other = sources
         to_beat = has_train(best), len(frames_in(best))
         if not best or (has_train(sources), images_with_boxes(sources)) > to_beat:
@@ -132,8 +134,6 @@ def best_format(tree: Tree) -> list[Annotations]:
         if other:
             tree.notes.append(f"{other[0].path} is not read, since {best[0].path} is")
         if has_train(sources) and reader is not find_visdrone:
-            break
-        if tree.rules < 3 and any(annotations.split is None for annotations in best):
             break
     return best
 

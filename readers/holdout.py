@@ -45,28 +45,21 @@ def natural_order(photo: list[Frame]) -> str:
 
 def groupings(photos: list[list[Frame]], rules: int) -> dict[str, Groups]:
     """The ways to divide the frames, with the one that leaks least first."""
-    folders: Groups = defaultdict(list)
-    clips: Groups = defaultdict(list)
-    singles: Groups = defaultdict(list)
+    ways: dict[str, Groups] = defaultdict(lambda: defaultdict(list))
     sequences = defaultdict(list)
     for photo in sorted(photos, key=natural_order):
         folder, clip = folder_name(photo[0]), clip_name(photo[0])
-        folders[folder] += photo
-        clips[clip] += photo
-        singles[natural_order(photo)] += photo
+        ways["as whole folders"][folder] += photo
+        ways["as whole clips"][clip] += photo
         sequences[(folder, clip) if rules > 2 else ()].append(photo)
 
     # A stretch takes the same part of every clip, so it has some of bus_* and some of car_*.
-    stretches: Groups = defaultdict(list)
     for sequence in sequences.values():
         for number, photo in enumerate(sequence):
-            stretches[f"stretch {number * STRETCHES // len(sequence) + 1}"] += photo
-    return {
-        "as whole folders": folders,
-        "as whole clips": clips,
-        "in stretches of neighbours": stretches,
-        "one by one": singles,
-    }
+            stretch = f"stretch {number * STRETCHES // len(sequence) + 1}"
+            ways["in stretches of neighbours"][stretch] += photo
+            ways["one by one"][natural_order(photo)] += photo
+    return ways
 
 
 def classes_in(frames: Sequence[Frame]) -> Counter[int]:

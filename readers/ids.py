@@ -26,20 +26,17 @@ class IdIndex:
     """An id -> its place in a list. Any spelling of a number will do, unless the list has two."""
 
     def __init__(self, ids: Sequence[Id], what: str) -> None:
-        self.exact = {written: place for place, written in enumerate(ids)}
-        for written, count in Counter(ids).items():
-            if count > 1:
-                raise ValueError(f"two {what} have the id {written!r}")
+        self.places: dict[Id, int] = {}
         spellings = Counter(map(plain_id, ids))
-        self.loose = {}
-        for written, place in self.exact.items():
-            if spellings[plain_id(written)] == 1:
-                self.loose[plain_id(written)] = place
+        for place, written in enumerate(ids):
+            key = plain_id(written) if spellings[plain_id(written)] == 1 else written
+            if self.places.setdefault(key, place) != place:
+                raise ValueError(f"two {what} have the id {written!r}")
 
     def find(self, value: Any) -> int:
         """-1 if it is not there."""
         written = written_id(value)
-        for spelling in (written, str(written)):
-            if spelling in self.exact:
-                return self.exact[spelling]
-        return self.loose.get(plain_id(written), -1)
+        for spelling in (written, str(written), plain_id(written)):
+            if spelling in self.places:
+                return self.places[spelling]
+        return -1

@@ -77,14 +77,11 @@ def by_image(tree: Tree, files: Sequence[Parts]) -> dict[Key, Parts]:
     images = stems_by_folder(tree.ending(*IMAGE_SUFFIXES))
     texts = stems_by_folder(tree.ending(".txt", ".xml"))
     taken = {folder for folder in images if images[folder] & texts[folder]}
-    free = {
-        folder: stems for folder, stems in stems_by_folder(files).items() if folder not in taken
-    }
+    free = stems_by_folder([parts for parts in files if key_of(parts)[:-1] not in taken])
+    choices = {folder: likest(folder, images[folder], free) for folder in images.keys() - taken}
     for folder, stems in free.items():
-        partners = []
-        for other in likest(folder, stems, images):
-            if other not in taken and folder in likest(other, images[other], free):
-                partners.append(other)
+        likely = likest(folder, stems, images)
+        partners = [other for other in likely if folder in choices.get(other, ())]
         for stem in sorted(stems) if partners else []:
             label = labels.pop((*folder, stem))
             keys = [(*other, stem) for other in partners if stem in images[other]]

@@ -60,7 +60,8 @@ class Tree:
     def __init__(self, given: Path, rules: int = RULES) -> None:
         self.rules = rules
         self.notes: list[str] = []  # on what was passed over
-        self.read: set[Path] = set()  # the COCO files, declarations and lists that were understood
+        self.coco_files: list[Parts] = []  # read or not
+        self.read: set[Path] = set()  # the files that gave boxes or splits, but for label files
         self.yaml = given.name if given.is_file() else ""
         self.root = given.parent if self.yaml else given
         if not given.is_dir() and not self.yaml.lower().endswith(DECLARATION_SUFFIXES):

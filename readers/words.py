@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 SPLIT_WORDS = {
@@ -65,17 +66,13 @@ def is_split_name(part: str) -> bool:
 def split_of(*parts: str) -> str | None:
     """The conventional layouts first: instances_val.json, then images/val or val/images, then a
     folder val. After them, any split's word. Among equals the outermost wins."""
-    files, beside_images, folders = [], [], []
-    for index, part in enumerate(parts):
-        if not is_split_name(part):
-            continue
-        if part.lower().endswith(".json"):
-            files.append(part)
-        elif {"images", "labels"} & set(map(fold, parts[max(index - 1, 0) : index + 2])):
-            beside_images.append(part)
-        else:
-            folders.append(part)
-    return meaning([*files, *beside_images, *folders, *parts], SPLIT_WORDS)
+    plain = [part for part in parts if is_split_name(part)]
+    files = [part for part in plain if part.lower().endswith(".json")]
+    beside_images: list[str] = []
+    for pair in pairwise(parts):
+        if {"images", "labels"} & set(map(fold, pair)):
+            beside_images += filter(is_split_name, pair)
+    return meaning([*files, *beside_images, *plain, *parts], SPLIT_WORDS)
 
 
 @cache

@@ -92,6 +92,8 @@ def test_two_folders_that_pair_equally_well_are_named(tmp_path, images, labels):
         ("pier", "lock", "abc"),
         ("images/pier", "images/lock", "c"),
         ("a1/images", "a2/images", "c"),
+        ("day1/north", "day2/north", "c"),
+        ("pier/north", "lock/north", "abc"),
     ],
 )
 def test_an_absent_clips_frames_have_no_stand_ins(tmp_path, kind, here, absent, train_stems):
@@ -122,6 +124,16 @@ def test_a_stray_file_of_another_format_replaces_nothing(tmp_path):
     loaded = load_dataset([tmp_path])
     assert [frame.name for frame in loaded.frames()] == [f"images/{stem}.jpg" for stem in "abc"]
     assert any("_annotations.coco.json is not read" in note for note in loaded.notes)
+
+
+def test_a_stored_run_still_reads_the_format_that_had_its_train_split(tmp_path):
+    write(tmp_path, "images", "labels", "abc")
+    write(tmp_path, None, "Annotations", "abc", "xml")
+    (tmp_path / "data.yaml").write_text("train: one.txt\nval: two.txt")
+    (tmp_path / "one.txt").write_text("a\nb")
+    (tmp_path / "two.txt").write_text("c")
+    save_json(tmp_path / "val.json", coco_of(["c.jpg"]))
+    assert list(contents(load_dataset([tmp_path], rules=2))) == [("train", "a"), ("train", "b"), ("val", "c")]
 
 
 @pytest.mark.parametrize(
