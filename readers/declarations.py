@@ -4,6 +4,7 @@ First by data.yaml or obj.data, then by lists such as VOC's ImageSets, and last 
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -37,14 +38,14 @@ def key_of(parts: Parts) -> Key:
 class Splits:
     """`files` has each image's file by key, or its label's if the image is missing."""
 
-    def __init__(self, tree: Tree, files: dict[Key, Parts], declared: list[Declaration]) -> None:
+    def __init__(self, tree: Tree, files: dict[Key, Parts], yamls: Sequence[Declaration]) -> None:
         self.tree = tree
         self.files = files
         self.keys = {parts: key for key, parts in files.items()}
         self.finder = Finder(files.items(), tree.rules)
         self.found: dict[Key, tuple[str, Declaration]] = {}
         self.settled: set[tuple[Parts, str]] = set()  # the splits that are declared in each scope
-        self.obey(declared)
+        self.obey(yamls)
         self.obey(self.lists())
 
     def of(self, key: Key, label: Parts) -> str | None:
@@ -73,7 +74,7 @@ class Splits:
                 declaration.entries.setdefault(split, []).append(parts)
         return list(by_folder.values())
 
-    def obey(self, declarations: list[Declaration]) -> None:
+    def obey(self, declarations: Sequence[Declaration]) -> None:
         """They are of one rank, below that of any that came before."""
         for declaration in declarations:
             self.tree.read.add(self.tree.path(declaration.source))

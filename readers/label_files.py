@@ -33,11 +33,11 @@ def read_label_files(
     names = {key: label for key, label in labels.items() if key[:-1] in in_folder} | images
     orphans = sorted({"/".join(label[:-1]) for key, label in labels.items() if key not in names})
     if orphans:
-        tree.notes.append(f"label folders with no images, and so left out: {first_few(orphans)}")
+        tree.notes.append(f"label folders that match no image are left out: {first_few(orphans)}")
     if not images:
         return []
 
-    splits = Splits(tree, names, list(declarations))
+    splits = Splits(tree, names, declarations)
     keys_of_split = defaultdict(list)
     for key in sorted(names):
         keys_of_split[splits.of(key, labels.get(key, ()))].append(key)
@@ -82,7 +82,9 @@ def by_image(tree: Tree, files: Sequence[Parts]) -> dict[Key, Parts]:
     for folder, stems in free.items():
         likely = likest(folder, stems, images)
         partners = [other for other in likely if folder in choices.get(other, ())]
-        for stem in sorted(stems) if partners else []:
+        if not partners:
+            continue
+        for stem in sorted(stems):
             label = labels.pop((*folder, stem))
             keys = [(*other, stem) for other in partners if stem in images[other]]
             key, *rivals = keys or [(*partners[0], stem)]
@@ -139,7 +141,8 @@ def images_for(tree: Tree, labels: dict[Key, Parts], backgrounds: bool) -> dict[
     if left_out:
         note = f"{len(left_out):,} images have no labels, and are left out"
         tree.notes.append(f"{note}: {first_few(left_out)}")
-    for key in [key for key in matched if key != key_of(labels[key])][:1]:
-        example = f"{'/'.join(labels[key])} with {'/'.join(images[key])}"
+    apart = [key for key in matched if key != key_of(labels[key])]
+    if apart:
+        example = f"{'/'.join(labels[apart[0]])} with {'/'.join(images[apart[0]])}"
         tree.notes.append(f"labels and images in other folders pair up by stem, as {example}")
     return images

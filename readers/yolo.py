@@ -25,6 +25,7 @@ def find_yolo(tree: Tree) -> list[Annotations]:
     for parts in [(tree.yaml,)] if tree.yaml else tree.ending(*DECLARATION_SUFFIXES):
         with reading(tree.path(parts)):
             declarations.append(read_declaration(tree, parts))
+    declarations = [each for each in declarations if each.names or each.entries]
     if tree.yaml and not any(each.entries for each in declarations):  # it has only the names
         tree.include(tree.root.absolute())
 

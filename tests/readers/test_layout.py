@@ -156,7 +156,13 @@ def test_a_refusal_names_the_nearest_file(tmp_path, name, text):
 
 
 @pytest.mark.parametrize(
-    "name, text", [("folds.csv", "a.jpg,0\nb.jpg,1"), ("meta/split.json", "[3, 4]"), ("eval_list.txt", "images/c.jpg")]
+    "name, text",
+    [
+        ("folds.csv", "a.jpg,0\nb.jpg,1"),
+        ("meta/split.json", "[3, 4]"),
+        ("eval_list.txt", "images/c.jpg"),
+        ("folds.yaml", "held:\n- c.jpg"),
+    ],
 )
 def test_a_hold_out_names_a_file_that_may_give_a_split(tmp_path, name, text):
     write(tmp_path, "images", "labels", "abcdefghijkl")
