@@ -23,7 +23,7 @@ from readers.frames import RULES, Dataset
 from runtime.cli import Problem, Switch, in_a_study
 from runtime.files import read_json
 from runtime.parallel import CORES, Precision
-from runtime.run_folder import folder_for_todays_code
+from runtime.run_folder import Run, folder_for_todays_code
 
 FLORENCE = "florence-community/Florence-2-base"
 
@@ -74,7 +74,7 @@ class Config:
     mosaic: float = 0.0  # the chance that an image is pieced together with three others
     flip: float = 0.0  # the chance of a mirror image
     zoom: float = 0.0  # show an image up to 1 + this times larger or smaller, and shifted
-    pool_bins: bool = False  # in decoding, let the bins vote together, and not each for itself
+    pool_bins: bool = False  # continue with a box if all location tokens together are likeliest
 
     keep: int = 3  # the last epochs that are saved, and among which one is selected
     nms: float = 0.5  # the IoU threshold
@@ -219,6 +219,10 @@ def read_config(args: Sequence[str]) -> Config:
         config.model = str(Path(config.model).resolve())
         inherit(config)
     check(config)
+    if config.limit and config.min_steps and "min_steps" not in given:
+        # A trial must be quick. A run that has begun keeps its length.
+        begun = Run(run_path(config)).begun().get("settings", {})
+        config.min_steps = begun.get("min_steps", 0)
     return config
 
 

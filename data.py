@@ -107,7 +107,8 @@ def load_training_data(config: Config, run: Run) -> Dataset:
 
     where = f"{dataset.label} {dataset.source}".strip()
     images = ", ".join(f"{len(frames):,} {split}" for split, frames in dataset.splits.items())
-    say(f"{where}: {images} images, {len(pairs):,} training pairs, {len(dataset.classes)} classes")
+    paired = f", {len(pairs):,} training pairs" if len(by_view(dataset.frames())) > 1 else ""
+    say(f"{where}: {images} images{paired}, {len(dataset.classes)} classes")
     for note in dataset.notes:
         say(f"note: {note}")
     return dataset
@@ -373,7 +374,9 @@ class Options:
 @one_line_errors()
 def main() -> None:
     def ceiling(frames: Sequence[Frame]) -> float | None:
-        return describe.best_possible_map(subset(frames, describe.CEILING_SAMPLE))
+        return describe.best_possible_map(
+            subset(frames, describe.CEILING_SAMPLE), len(dataset.classes)
+        )
 
     options = tyro.cli(Options)
     folders = [options.folder, options.aerial] if options.aerial else [options.folder]

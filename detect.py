@@ -1,7 +1,7 @@
 """Run a checkpoint on an image, a folder or a video, and write annotated copies and the boxes.
 
 python detect.py runs/both-42 street.jpg
-python detect.py runs/both-42 flight.mp4 --out flight --threshold 0.5
+python detect.py runs/both-42 flight.mp4 --out flight --threshold best
 python detect.py runs/both-42 flight.mp4 --stride 30 --no-pictures --export yolo  # pre-label it
 python detect.py florence-community/Florence-2-base photos/    # untuned: it gives its own names
 """
@@ -20,12 +20,13 @@ import tyro
 from PIL import Image
 from tyro.conf import OmitArgPrefixes, Positional
 
-from decode.detector import Detector, Size
+from decode.detector import Detector, Size, threshold_of
 from decode.tiles import resized
-from evaluate import PredictOptions, make_detector
+from evaluate import PredictOptions, Threshold, check_threshold, make_detector, mark_looping
 from model import CrossVL
 from readers.media import OUTPUTS, Media, workers_for
 from reporting.annotated import Writer, video_targets, write_records
+from reporting.experiments import cut_off_causes
 from reporting.export import Export
 from runtime.cli import Problem, one_line_errors, say, stop_requests
 from runtime.files import is_unused
@@ -41,7 +42,7 @@ class Options:
     checkpoint: Positional[str]  # an epoch's folder, a run's folder or a hub name
     source: Positional[Path]  # an image, a video, or a folder of either
     out: Path | None = None  # a new or empty folder; by default detections/NAME
-    threshold: float = 0.0  # leave out boxes that score less; a score is the IoU to expect
+    threshold: Threshold = 0.0  # leave out boxes that score less; `best` has validation's best F1
     stride: int = 1  # take every n-th frame of a video
     pictures: bool = True  # write annotated copies
     export: Literal["coco", "yolo"] | None = None  # also write the images and boxes as a data set
@@ -60,7 +61,8 @@ def detect_in_media(
 
     def boxes_in(images: Iterable[Parts], count: int | None) -> Iterator[sv.Detections]:
         for found in detector.stream(chain.from_iterable(images), count):
-            yield found.select(np.asarray(found.confidence) >= options.threshold)
+            mark_looping(found, detector)
+            yield found.select(np.asarray(found.confidence) >= float(options.threshold))
             if stopped():
                 return
 
@@ -94,8 +96,7 @@ def output_folder(out: Path | None, source: Path) -> Path:
 @one_line_errors()
 def main() -> None:
     options = tyro.cli(Options)
-    if not 0 <= options.threshold <= 1:
-        raise Problem("--threshold is a score, from 0 to 1")
+    check_threshold(options.threshold)
     if options.stride < 1:
         raise Problem("--stride must be at least 1")
     media = Media(options.source, options.stride)
@@ -103,6 +104,7 @@ def main() -> None:
     records_file = out / "detections.json"
     with use_device(options.device) as device:
         net = CrossVL.load(options.checkpoint, device)
+        options.threshold = threshold_of(net.florence, options.threshold)
         detector = make_detector(net, options.prediction)
         export = Export(out / "dataset", options.export) if options.export else None
         writer = Writer(media, out, options.pictures, export)
@@ -117,8 +119,8 @@ def main() -> None:
     print(f"{counts['boxes']:,} boxes in {counts['frames']:,} images or frames: {records_file}")
     if export:
         print(f"model-labelled {options.export} data, to be checked before use: {export.folder}")
-    if counts["cut_off"]:
-        say(f"note: {counts['cut_off']:,} outputs were cut off at the length limit")
+    for cause in cut_off_causes(counts["cut_off"], counts["looping"]):
+        say(f"note: of the outputs, {cause}")
     for failure in media.failures:
         say(f"error: {failure}")
     sys.exit(1 if media.failures else 0)

@@ -3,6 +3,8 @@
     python evaluate.py runs/both-42            # its selected epoch, on its own validation data
     python evaluate.py runs/both-42/epoch-09 --data MAVREC --split test --view ground
     python evaluate.py --predictions P.json --annotations A.json --json
+    python evaluate.py --predictions P.json --data PHOTOS --split test
+    python evaluate.py runs/both-42 --split test --threshold best    # with precision and recall
     python evaluate.py runs/both-42 --explain why    # a page on what it gets wrong
     torchrun --nproc-per-node 8 evaluate.py runs/both-42
 
@@ -19,36 +21,50 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import hotcoco
 import numpy as np
 import supervision as sv
 import torch
 import tyro
+from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from tyro.conf import OmitArgPrefixes, Positional
 
 from config import check_tiles
 from data import BatchLoader, load_dataset, load_run_data, subset, trained_on
 from decode import Detector, recorded_settings
+from decode.detector import threshold_of
 from decode.loading import find_checkpoint
 from decode.names import labels_for
-from decode.nms import nms
+from decode.nms import NMS_IOU, nms
 from fast import FastDetector
 from model import CrossVL
 from readers import predictions
 from readers.classes import add_learned_classes
 from readers.coco import find_images_for
+from readers.cocoeval import MAX_DETECTIONS, result_rows, truth_as_coco
 from readers.fingerprint import digests_in, truth_of
 from readers.frames import Dataset, Frame, box_counts, by_view
 from readers.holdout import hold_out_unseen
 from readers.images import FrameCache
 from readers.tiling import with_tiles
-from reporting import explain, matching, terminal
-from reporting.matching import FEWEST_BOXES, MAX_DETECTIONS
+from reporting import explain, terminal
+from reporting.errors import Matches
+from reporting.experiments import FEWEST_BOXES, split_and_view
 from runtime import parallel
 from runtime.cli import MAIN_PROCESS, Problem, Switch, first_few, one_line_errors, progress, say
 from runtime.files import refuse_to_overwrite, write_json
 from runtime.parallel import RANK, WORLD_SIZE, Precision, gather
 from runtime.run_folder import Run
+
+Scorer = Literal["hotcoco", "pycocotools"]
+Threshold = float | Literal["best"]
+
+# They give the same figures. pycocotools is the paper's, and hotcoco is many times as fast.
+SCORERS: dict[str, Any] = {
+    "hotcoco": (hotcoco.COCO, hotcoco.COCOeval),
+    "pycocotools": (COCO, COCOeval),
+}
 
 
 def postprocess(found: sv.Detections, detector: Detector) -> sv.Detections:
@@ -58,44 +74,29 @@ def postprocess(found: sv.Detections, detector: Detector) -> sv.Detections:
     return nms(found, detector.nms_iou, by_confidence=detector.tiles > 1)
 
 
-def precision_curves(
-    truth: list[matching.Box], guesses: list[matching.Box], cap: int
-) -> np.ndarray:
-    """One class's boxes -> [IoU thresholds, recalls, sizes], with -1 where there is no truth.
-    `matching` spares COCOeval the comparisons that cannot change a figure."""
-    with redirect_stdout(io.StringIO()):
-        coco_truth, coco_guesses = matching.in_clusters(truth, guesses, cap)
-        evaluation = COCOeval(coco_truth, coco_guesses, "bbox")
-        evaluation.params.maxDets = [cap]
-        matching.match_each_image_once(evaluation)
-        evaluation.evaluate()
-        evaluation.accumulate()
-    return evaluation.eval["precision"][:, :, 0, :, 0]
-
-
 def coco_map(
-    frames: Sequence[Frame], detections: Sequence[sv.Detections], classes: Sequence[str], kind: str
+    frames: Sequence[Frame],
+    detections: Sequence[sv.Detections],
+    classes: Sequence[str],
+    kind: str,
+    scorer: Scorer = "hotcoco",
 ) -> dict[str, Any]:
     """One kind of mAP, `paper` or `scored`, in percent, with None where there is no truth.
     Where COCO's cap leaves boxes out, `mAP_uncapped` is the figure with all of them."""
-    truth: list[list[matching.Box]] = [[] for _ in classes]
-    guesses: list[list[matching.Box]] = [[] for _ in classes]
-    most = np.zeros(len(classes), dtype=int)  # guesses of each class in one image
-    for image, (frame, found) in enumerate(zip(frames, detections, strict=True)):
-        found = found.select(~frame.in_ignored_region(found.xyxy))
-        most = np.maximum(most, np.bincount(np.asarray(found.class_id), minlength=len(classes)))
-        # With equal scores, boxes rank as they come: by image, and then as they were generated.
-        scores = np.ones(len(found)) if kind == "paper" else np.asarray(found.confidence)
-        for label, box in matching.true_boxes(image, frame):
-            truth[label].append(box)
-        for label, box in matching.guessed_boxes(image, found, scores):
-            guesses[label].append(box)
+    coco, coco_eval = SCORERS[scorer]
+    rows = result_rows(frames, detections, kind)
+    image_and_class = rows[:, 0] * len(classes) + rows[:, 6]
+    most = int(np.unique_counts(image_and_class).counts.max(initial=MAX_DETECTIONS))
+    with redirect_stdout(io.StringIO()):
+        truth = truth_as_coco(coco, frames, len(classes))
+        results = truth.loadRes(rows) if len(rows) else coco()  # pycocotools fails on no rows
+        evaluation = coco_eval(truth, results, "bbox")
+        evaluation.params.maxDets = sorted({MAX_DETECTIONS, most})
+        evaluation.evaluate()
+        evaluation.accumulate()
 
-    curves = [
-        precision_curves(*boxes, MAX_DETECTIONS) for boxes in zip(truth, guesses, strict=True)
-    ]
-    precision = np.stack(curves, axis=2)  # [IoU thresholds, recalls, classes, sizes]
-    any_size, small, medium, large = np.moveaxis(precision, 3, 0)
+    precision = evaluation.eval["precision"]  # [IoU thresholds, recalls, classes, sizes, caps]
+    any_size, small, medium, large = np.moveaxis(precision[..., 0], 3, 0)
     common = box_counts(frames, len(classes)) >= FEWEST_BOXES
     figures = {
         "mAP": percent(any_size),  # over IoU 0.50, 0.55, ... 0.95
@@ -106,11 +107,12 @@ def coco_map(
         "mAP_L": percent(large),
         "mAP_common": percent(any_size[..., common]),  # which no single box can swing
         "per_class": {name: percent(any_size[..., label]) for label, name in enumerate(classes)},
+        "per_class_50": {
+            name: percent(any_size[0, :, label]) for label, name in enumerate(classes)
+        },
     }
-    if most.max() > MAX_DETECTIONS:
-        for label in np.flatnonzero(most > MAX_DETECTIONS).tolist():
-            curves[label] = precision_curves(truth[label], guesses[label], most[label])
-        figures["mAP_uncapped"] = percent(np.stack(curves)[..., 0])
+    if most > MAX_DETECTIONS:
+        figures["mAP_uncapped"] = percent(precision[..., 0, -1])
     return figures
 
 
@@ -120,11 +122,14 @@ def percent(precision: np.ndarray) -> float | None:
 
 
 def score(
-    frames: Sequence[Frame], detections: Sequence[sv.Detections], classes: Sequence[str]
+    frames: Sequence[Frame],
+    detections: Sequence[sv.Detections],
+    classes: Sequence[str],
+    scorers: tuple[Scorer, Scorer],
 ) -> dict[str, Any]:
     return {
-        "paper": coco_map(frames, detections, classes, "paper"),
-        "scored": coco_map(frames, detections, classes, "scored"),
+        "paper": coco_map(frames, detections, classes, "paper", scorers[0]),
+        "scored": coco_map(frames, detections, classes, "scored", scorers[1]),
         "images": len(frames),
         "boxes": dict(zip(classes, box_counts(frames, len(classes)).tolist(), strict=True)),
         **truth_of(frames),
@@ -140,11 +145,13 @@ class PredictOptions:
 
     tiles: int | None = None  # also look at n x n tiles; by default as the checkpoint was trained
     nms: float | None = None  # the IoU threshold; by default the checkpoint's
+    beams: int | None = None  # search with this many beams; by default decoding is greedy
+    pool_bins: Switch = None  # train.py's --pool-bins; by default as trained, and off with beams
     batch_size: int | None = None  # images decoded together; by default what suits the device
     workers: int = parallel.CORES  # threads that load images; by default one for each core
     precision: Precision = "auto"  # auto is fp16 on CUDA and fp32 elsewhere
     fast: bool = True  # --no-fast runs transformers' own layers and its generate
-    compile: Switch = None  # torch.compile the model; by default on CUDA, from 500 images on
+    compile: Switch = None  # torch.compile the model; by default on CUDA, from 20,000 images on
 
     def __post_init__(self) -> None:
         if self.tiles is not None:
@@ -153,6 +160,10 @@ class PredictOptions:
             raise Problem(f"--nms is {self.nms}, and must be from 0 to 1")
         if self.batch_size is not None and self.batch_size < 1:
             raise Problem(f"--batch-size is {self.batch_size}, and must be at least 1")
+        if self.beams is not None and self.beams < 1:
+            raise Problem(f"--beams is {self.beams}, and must be at least 1")
+        if self.pool_bins and (self.beams or 1) > 1:
+            raise Problem("--pool-bins leaves --beams nothing to choose; give only one of them")
         if self.compile and not self.fast:
             raise Problem("--compile needs the fast path, which --no-fast turns off")
 
@@ -167,10 +178,17 @@ class PredictOptions:
         )
 
 
+def check_threshold(threshold: Threshold | None) -> None:
+    if isinstance(threshold, float) and not 0 <= threshold <= 1:
+        raise Problem(f"--threshold is {threshold}, and must be a score from 0 to 1, or `best`")
+
+
 def make_detector(net: CrossVL, options: PredictOptions) -> Detector:
     """It uses the network as it was trained, unless `options` say otherwise."""
     dtype = parallel.compute_dtype(options.precision, net.florence.device)
-    detector = FastDetector(net, dtype=dtype, fast=options.fast)
+    detector = FastDetector(
+        net, dtype=dtype, fast=options.fast, beams=options.beams, pool_bins=options.pool_bins
+    )
     detector.postprocess = postprocess
     detector.batch_size = options.batch_size
     detector.compile = options.compile
@@ -188,6 +206,16 @@ def load_detector(checkpoint: str | Path, device: str = "auto") -> Detector:
     return make_detector(CrossVL.load(checkpoint, parallel.find_device(device)), PredictOptions())
 
 
+def mark_looping(found: sv.Detections, detector: Detector, frame: Frame | None = None) -> None:
+    """An output that was cut off is of a crowded frame if its distinct boxes would fill half of
+    it, and the frame's true boxes too where they are known. Otherwise the model was looping."""
+    if found.metadata.get("cut_off"):
+        objects = len(nms(found, NMS_IOU))
+        if frame:
+            objects = min(objects, len(frame.boxes))
+        found.metadata["looping"] = 4 * objects < detector.net.max_length / 2  # 4 tokens a box
+
+
 def detect_in_frames(
     detector: Detector, frames: Sequence[Frame], classes: Sequence[str], workers: int, cache: bool
 ) -> list[sv.Detections]:
@@ -199,8 +227,10 @@ def detect_in_frames(
 
     mine = frames[RANK::WORLD_SIZE]
     images = parallel.prefetch(load, with_tiles(mine, detector.tiles), workers)
+    stream = progress(detector.stream(images, len(mine)), "detecting", total=len(mine))
     results = []
-    for found in progress(detector.stream(images, len(mine)), "detecting", total=len(mine)):
+    for found, frame in zip(stream, mine, strict=True):
+        mark_looping(found, detector, frame)
         results.append(with_labels(found, classes, detector))
     detections: list[Any] = [None] * len(frames)
     for rank, its_results in enumerate(gather(results)):
@@ -252,11 +282,17 @@ def evaluate(
     split: str,
     view: str,
     out: Path | None,
+    scorers: tuple[Scorer, Scorer],
 ) -> dict[str, Any]:
     """Score its detections. `out` is the file for the figures, and the predictions go beside it."""
     frames = by_view(dataset.splits[split])[view]
-    result = score(frames, detections, dataset.classes)
+    result = score(frames, detections, dataset.classes, scorers)
+    if split == "val":
+        result["best_threshold"] = Matches(frames, detections, dataset.classes).best_threshold()
     result["cut_off"] = sum(bool(found.metadata.get("cut_off")) for found in detections)
+    for frame, found in zip(frames, detections, strict=True):
+        if found.metadata.get("looping"):
+            result.setdefault("looping_ids", []).append(frame.id)
     seen = dataset.seen | digests_in(recorded_settings(net.florence).get("trained_on", ""))
     leaked = sum(frame.origin in seen for frame in frames)
     if leaked:
@@ -284,11 +320,13 @@ class Options:
     """Score a checkpoint, or a file of COCO results."""
 
     checkpoint: Positional[str | None] = None  # an epoch's folder, a run's folder or a hub name
-    data: tuple[Path, ...] = ()  # by default a run's own; for --predictions, where images lie
+    data: tuple[Path, ...] = ()  # by default a run's own; with --annotations, where images lie
     split: Literal["train", "val", "test"] = "val"  # with no splits, all that it has not seen
     view: Literal["aerial", "ground"] | None = None  # by default aerial, or the only view
     predictions: Path | None = None  # COCO results to score; they get no NMS unless --nms
-    annotations: Path | None = None  # the COCO ground truth for --predictions
+    annotations: Path | None = None  # a COCO file of true boxes for --predictions, or give --data
+    threshold: Threshold | None = None  # give precision and recall at it; `best` is validation's
+    scorer: Scorer = "hotcoco"  # pycocotools gives the same figures, more slowly
     out: Path | None = None  # write the figures to this JSON file, and the predictions beside it
     explain: Path | None = None  # write a page on the errors, with pictures, into this folder
     json: bool = False  # print one JSON object
@@ -297,26 +335,62 @@ class Options:
     prediction: OmitArgPrefixes[PredictOptions] = PredictOptions()
 
 
-def score_file(file: Path, annotations: Path, options: Options) -> dict[str, Any]:
-    truth, detections = predictions.read_with_truth(file, annotations)
-    if options.prediction.nms is not None:
-        detections = [
-            nms(found, options.prediction.nms, by_confidence=True) for found in detections
-        ]
+def views_to_score(dataset: Dataset, options: Options) -> dict[str, list[Frame]]:
+    """The first is the one that is scored. The error page shows the recall of any other."""
+    for note in dataset.notes:
+        say(f"note: {note}")
+    views = by_view(dataset.splits.get(options.split, []))
+    if not views or (options.view and options.view not in views):
+        there = f"; it has {first_few(list(views))}" if views else ""
+        raise Problem(
+            f"the data has no {options.split} {options.view or 'split'} with images{there}"
+        )
+    return {options.view: views[options.view]} if options.view else views
 
-    classes = list(truth.categories)
-    result = score(truth.frames, detections, classes)
+
+def score_file(file: Path, options: Options) -> dict[str, Any]:
+    if options.threshold == "best":
+        advice = "give the number that evaluate.py prints for its validation predictions"
+        raise Problem(f"{file}: a predictions file records no best threshold; {advice}")
+    if options.annotations:
+        truth, detections = predictions.read_with_truth(file, options.annotations)
+        frames, classes, about = truth.frames, list(truth.categories), {}
+        if options.explain:
+            find_images_for(truth, options.data)
+        inputs = [file, options.annotations, *(frame.path for frame in frames)]
+    else:
+        dataset = load_dataset(options.data, needed=[options.split])
+        view, frames = next(iter(views_to_score(dataset, options).items()))
+        classes, about = dataset.classes, {"split": options.split, "view": view}
+        labels = predictions.labels_of(classes, dataset.category_ids[options.split, view])
+        scored = set(map(id, frames))
+        others = [frame for frame in dataset.frames() if id(frame) not in scored]
+        detections = predictions.read_any_predictions(file, frames, labels, others)
+        inputs = [file, *dataset.files]
+    if options.out:
+        refuse_to_overwrite(options.out, inputs)
     if options.explain:
-        find_images_for(truth, options.data)
-        explain.check_folder(options.explain, [frame.path for frame in truth.frames])
-        scored = explain.Scored(truth.frames, detections, classes)
-        result |= explain.write_page(options.explain, file.name, scored)
+        explain.check_folder(options.explain, inputs)
+    if (iou := options.prediction.nms) is not None:
+        detections = [nms(found, iou, by_confidence=True) for found in detections]
+
+    result = score(frames, detections, classes, (options.scorer, options.scorer)) | about
+    is_validation = about.get("split") == "val"
+    if is_validation or options.threshold is not None or options.explain:
+        matches = Matches(frames, detections, classes)
+        if is_validation:
+            result["best_threshold"] = matches.best_threshold()
+        if options.threshold is not None:
+            result |= matches.at(options.threshold)
+        if options.explain:
+            result |= explain.write_page(options.explain, file.name, [matches], options.threshold)
     return result
 
 
 def score_checkpoint(name: str, options: Options, device: torch.device) -> dict[str, Any]:
     folder = find_checkpoint(name)
     net = CrossVL.load(folder, device)
+    threshold = None if options.threshold is None else threshold_of(net.florence, options.threshold)
     run = Run(Path(folder).resolve().parent)
     if not options.data and not run.log_file.is_file():
         raise Problem(f"{name}: it is not inside a run, so give --data")
@@ -333,8 +407,7 @@ def score_checkpoint(name: str, options: Options, device: torch.device) -> dict[
             hold_out_unseen(dataset, options.split)
     else:
         dataset = load_run_data(run, needed=[options.split])
-    for note in dataset.notes:
-        say(f"note: {note}")
+    views = views_to_score(dataset, options)
     if options.out:
         inputs = [*dataset.files, *Path(folder).glob("*"), *run.own_files()]
         refuse_to_overwrite(options.out, inputs)
@@ -342,14 +415,6 @@ def score_checkpoint(name: str, options: Options, device: torch.device) -> dict[
 
     if options.explain:
         explain.check_folder(options.explain, dataset.files)
-
-    views = by_view(dataset.splits.get(options.split, []))
-    if not views or (options.view and options.view not in views):
-        there = f"; it has {first_few(list(views))}" if views else ""
-        raise Problem(
-            f"the data has no {options.split} {options.view or 'split'} with images{there}"
-        )
-
     if net.vocabulary.classes is not None:  # an untuned model writes any name
         add_learned_classes(dataset, net.vocabulary.classes, name)
 
@@ -359,38 +424,40 @@ def score_checkpoint(name: str, options: Options, device: torch.device) -> dict[
         workers = options.prediction.workers
         return detect_in_frames(detector, frames, dataset.classes, workers, options.cache)
 
-    view = options.view or list(views)[0]  # aerial comes first
+    view, *other_views = views  # aerial comes first
     detections = detections_in(views[view])
-    result = evaluate(net, detections, dataset, options.split, view, options.out)
+    scorers = options.scorer, options.scorer
+    result = evaluate(net, detections, dataset, options.split, view, options.out, scorers)
+    if threshold is not None:
+        result |= Matches(views[view], detections, dataset.classes).at(threshold)
     if options.explain:
-        scored = [explain.Scored(views.pop(view), detections, dataset.classes)]
-        for frames in [] if options.view else views.values():
-            scored.append(explain.Scored(frames, detections_in(frames), dataset.classes))
-        title = f"{result['label']} {Path(name).name}, {options.split} {view}"
+        matches = [Matches(views[view], detections, dataset.classes)]
+        for other in other_views:
+            matches.append(Matches(views[other], detections_in(views[other]), dataset.classes))
+        title = f"{result['label']} {Path(name).name}, {split_and_view(options.split, view)}"
         if MAIN_PROCESS:
-            result |= explain.write_page(options.explain, title, *scored)
+            result |= explain.write_page(options.explain, title, matches, threshold)
     return result
 
 
 @one_line_errors()
 def main() -> None:
     options = tyro.cli(Options)
+    check_threshold(options.threshold)
     if options.explain:
         explain.check_folder(options.explain, [])
-    if options.predictions and options.annotations and not options.checkpoint:
-        if options.out:
-            refuse_to_overwrite(options.out, [options.predictions, options.annotations])
-        result = score_file(options.predictions, options.annotations, options)
+    if options.predictions and (options.annotations or options.data) and not options.checkpoint:
+        result = score_file(options.predictions, options)
         name = options.predictions.name
-        if options.out:
-            write_json(options.out, result)
     elif options.checkpoint and not options.predictions and not options.annotations:
         with parallel.use_device(options.device) as device:
             result = score_checkpoint(options.checkpoint, options, device)
-        name = f"{result['label']} {result['split']} {result['view']}".strip()
+        name = f"{result['label']} {split_and_view(result['split'], result['view'])}".strip()
     else:
-        raise Problem("give a checkpoint, or both --predictions and --annotations")
+        raise Problem("give a checkpoint, or --predictions with --annotations or --data")
 
+    if MAIN_PROCESS and options.out:
+        write_json(options.out, result)
     if MAIN_PROCESS:
         print(json.dumps(result) if options.json else terminal.one_score(name, result))
     for note in terminal.score_notes({name: result}):

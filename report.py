@@ -24,9 +24,9 @@ from readers.frames import Dataset, by_view
 from reporting import routing_analysis, significance
 from reporting.experiments import Experiment
 from reporting.export import as_coco, shared_ids
+from reporting.lineup import Study
 from reporting.page import Logs, Page, or_left_out
 from reporting.results import split_scored_on
-from reporting.study import Study
 from reporting.tables import escape_markdown
 from runtime.cli import Problem, one_line_errors, say
 from runtime.files import read_json, read_text, write_json, write_text
@@ -42,6 +42,7 @@ class Options:
     """Write RUNS_DIR/report.md, and its pictures and tables into RUNS_DIR/report."""
 
     runs_dir: Positional[Path]  # a folder of runs, and of other detectors' evaluate.py --out files
+    against: str | None = None  # compare all with this experiment or run; by default the nearest
     device: str = "auto"  # for a routing analysis that a run does not already hold
 
 
@@ -117,7 +118,6 @@ def add_figures(
         logs[experiment] = [run.read_log() for run in experiment.runs]
     page.add_training(logs)
     page.add_routing(logs, analysis_of, left_out)
-    page.add_detections(dataset())
 
 
 def check_is_ours(runs_dir: Path) -> None:
@@ -150,6 +150,10 @@ def main() -> None:
     check_is_ours(options.runs_dir)
     left_out: list[str] = []
     studies = find_studies(options.runs_dir, left_out)
+    against = options.against
+    if against and not any(study.find(against) for study in studies):
+        names = "; ".join(name for study in studies for name in study.names.values())
+        raise Problem(f"--against {against}: no experiment or run has that name; there are {names}")
     other_detectors = find_other_detectors(options.runs_dir, studies, left_out)
 
     paragraphs = [HEADING]
@@ -161,13 +165,14 @@ def main() -> None:
             runs = [run for experiment in study.experiments for run in experiment.runs]
             oldest = min(runs, key=lambda run: run.config()["rules"])  # newer ones record their ids
             dataset = cache(partial(load_run_data, oldest))
-            comparisons = significance.against_baselines(study)
+            comparisons = significance.compare_all(study, study.find(against))
             if comparisons:
                 with or_left_out(left_out, "the bootstrap: "):
                     significance.add_bootstrap(comparisons, study, dataset())
-            page.add_tables(other_detectors, comparisons)
+            page.add_tables(other_detectors, comparisons, study.find(against))
             with or_left_out(left_out, "some figures: "):
                 add_figures(page, dataset, device, left_out)
+                page.add_detections(dataset(), comparisons)
             paragraphs += page.paragraphs
     if left_out:
         paragraphs.append("## Left out")

@@ -19,11 +19,12 @@ from tyro.conf import Positional
 from config import defining_settings
 from data import BatchLoader, load_run_data, subset
 from decode import Detector
-from evaluate import PredictOptions, detect_in_frames, evaluate, make_detector
+from evaluate import PredictOptions, Scorer, detect_in_frames, evaluate, make_detector
 from model import CrossVL
 from readers.frames import Dataset, by_view
 from reporting import explain, model_card, pictures, routing_analysis, terminal
 from reporting.experiments import Experiment, stored_predictions
+from runtime import checkpoints
 from runtime.cli import MAIN_PROCESS, Problem, one_line_errors, or_a_note, say
 from runtime.files import read_json
 from runtime.parallel import barrier, broadcast, use_device
@@ -92,12 +93,20 @@ def select(run: Run, dataset: Dataset, device: torch.device) -> None:
         detector, frames = detector_of(epoch), by_view(dataset.splits[split])[view]
         workers, cache = settings["workers"], settings["cache"]
         detections = detect_in_frames(detector, frames, dataset.classes, workers, cache)
-        return evaluate(detector.net, detections, dataset, split, view, file)
+        of_record: Scorer = "pycocotools" if split == "test" else "hotcoco"  # for `paper`
+        return evaluate(
+            detector.net, detections, dataset, split, view, file, (of_record, "hotcoco")
+        )
 
     result = protocol(config["kept_epochs"], views, score)
     result["label"] = config["label"]
+    thresholds = {}
+    for epoch in config["kept_epochs"]:
+        thresholds[epoch] = score(epoch, "val", views["val"][0]).get("best_threshold")
+    result["best_threshold"] = thresholds[result["epoch"]]
     if MAIN_PROCESS:
-        for epoch in config["kept_epochs"]:
+        for epoch, threshold in thresholds.items():
+            checkpoints.record(run.checkpoint(epoch), best_threshold=threshold)
             model_card.write(run, epoch)
         run.finish(result)
         describe_run(run, result["epoch"], dataset, device)

@@ -15,7 +15,7 @@ from pathlib import Path
 import tyro
 
 from config import read_config, run_name, run_path, unused_flags
-from reporting.study import METHODS
+from reporting.lineup import METHODS
 from runtime.cli import Problem, first_few, one_line_errors
 from runtime.jobs import run_all, slots
 

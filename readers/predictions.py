@@ -1,4 +1,4 @@
-"""Detections to and from a COCO results file."""
+"""Detections to and from a COCO results file, which may be any detector's."""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import supervision as sv
 
+from readers import foreign_ids
 from readers.box_checks import drop_empty_boxes
 from readers.checks import reading
 from readers.coco_file import (
@@ -21,9 +22,10 @@ from readers.coco_file import (
 from readers.folders import leave_out_unlabelled
 from readers.frames import Annotations, Categories, Frame, around_rotated
 from readers.ids import IdIndex
-from runtime.cli import Problem, first_few, say
+from runtime.cli import Problem, say
 from runtime.files import read_json
 
+MARKS = ("cut_off", "looping")  # of an image's output, which each of its boxes carries
 BOX_KEYS = {
     "id",
     "image_id",
@@ -41,15 +43,28 @@ def read_with_truth(path: Path, annotations: Path) -> tuple[Annotations, list[sv
     truth, labels = read_coco(annotations, read_json(annotations))
     if not any(len(frame.boxes) for frame in truth.frames):
         raise Problem(f"{annotations}: it has no boxes")
-    detections = read_predictions(path, truth.frames, labels)
+    detections = read_any_predictions(path, truth.frames, labels)
     detections = list(compress(detections, [frame.labelled for frame in truth.frames]))
     for note in leave_out_unlabelled(truth) + drop_empty_boxes(truth):
         say(f"note: {note}")
     return truth, detections
 
 
+def labels_of(classes: Sequence[str], ids: Categories) -> Labels:
+    return Labels([{"id": ids.get(name, f"no id for {name}"), "name": name} for name in classes])
+
+
 def read_predictions(path: Path, frames: Sequence[Frame], labels: Labels) -> list[sv.Detections]:
-    """A COCO results file -> the detections on each frame, in the file's order."""
+    """A file that a run stored, which has the data's own ids -> the detections on each frame."""
+    entries = read_json(path)
+    with reading(path):
+        return on_each_frame(entries, [frame.id for frame in frames], labels.of(entries))
+
+
+def read_any_predictions(
+    path: Path, frames: Sequence[Frame], labels: Labels, other_frames: Sequence[Frame] = ()
+) -> list[sv.Detections]:
+    """Its images and classes may go by their names. Boxes on `other_frames` are left out."""
     entries = read_json(path)
     with reading(path):
         if isinstance(entries, dict) and "annotations" in entries:  # inside a whole COCO file
@@ -58,19 +73,26 @@ def read_predictions(path: Path, frames: Sequence[Frame], labels: Labels) -> lis
             entries = entries["annotations"]
         if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
             raise ValueError("expected a list of {image_id, category_id, bbox, score}")
-        scores, classes = read_scores(entries), labels.of(entries)
-        boxes = around_rotated(read_boxes(entries), [rotation_of(entry) for entry in entries])
-        detections = []
-        for rows in rows_of_each_image(entries, [frame.id for frame in frames]):
-            rows = rows[classes[rows] >= 0]
-            found = sv.Detections(boxes[rows], confidence=scores[rows], class_id=classes[rows])
-            found.metadata["cut_off"] = any(entries[row].get("cut_off") for row in rows[:1])
-            detections.append(found)
+        classes = foreign_ids.classes_of(entries, labels)
+        image_ids = list(dict.fromkeys(entry["image_id"] for entry in entries))
+        found = dict(zip(image_ids, on_each_frame(entries, image_ids, classes), strict=True))
+        detections = foreign_ids.on_frames(found, frames, other_frames)
+        if not all(entry["category_id"] in labels.categories for entry in entries):
+            foreign_ids.check_class_numbers(frames, detections, list(labels.categories))
+    return detections
 
-    unlisted = [entries[row]["category_id"] for row in np.flatnonzero(classes < 0)]
-    if unlisted:
-        ids = first_few(list(dict.fromkeys(unlisted)))
-        say(f"note: {len(unlisted):,} boxes are not scored: the annotations list no category {ids}")
+
+def on_each_frame(entries: Entries, ids: Sequence[Any], classes: np.ndarray) -> list[sv.Detections]:
+    """The detections on each of the image `ids`, in the file's order."""
+    scores = read_scores(entries)
+    boxes = around_rotated(read_boxes(entries), [rotation_of(entry) for entry in entries])
+    detections = []
+    for rows in rows_of_each_image(entries, ids):
+        rows = rows[classes[rows] >= 0]
+        found = sv.Detections(boxes[rows], confidence=scores[rows], class_id=classes[rows])
+        for mark in MARKS:
+            found.metadata[mark] = any(entries[row].get(mark) for row in rows[:1])
+        detections.append(found)
     return detections
 
 
@@ -122,7 +144,6 @@ def as_results(
         for box, name, score in zip(boxes, names, scores, strict=True):
             if name in ids:
                 where = {"image_id": frame.id, "category_id": ids[name]}
-                if found.metadata.get("cut_off"):
-                    where["cut_off"] = True
+                where |= {mark: True for mark in MARKS if found.metadata.get(mark)}
                 results.append({**where, "bbox": box, "score": score})
     return results

@@ -3,11 +3,13 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from fractions import Fraction
 from itertools import count, repeat
 from pathlib import Path
 from typing import Any
 
+import av
 import numpy as np
 import supervision as sv
 from PIL import Image
@@ -33,6 +35,7 @@ def record_of(name: Path, size: tuple[int, int], found: sv.Detections) -> Record
         "width": size[0],
         "height": size[1],
         "cut_off": bool(found.metadata.get("cut_off")),
+        "looping": bool(found.metadata.get("looping")),
         "detections": boxes,
     }
 
@@ -77,33 +80,39 @@ class Writer:
         info: sv.VideoInfo,
         workers: int,
     ) -> Iterator[Record]:
-        def save(item: tuple[int, sv.Detections, Any]) -> tuple[Record, np.ndarray | None]:
+        def save(item: tuple[int, sv.Detections, Any]) -> tuple[Record, Image.Image | None]:
             number, found, image = item
             record = record_of(name, info.resolution_wh, found) | {"frame": number}
             if self.export:
                 self.export.add(Path(f"{name.with_suffix('')}_{number:06}.jpg"), image, found, None)
-            return record, sv.pillow_to_cv2(draw(image, found, record)) if self.pictures else None
+            return record, draw(image, found, record) if self.pictures else None
 
         images = self.media.frames_of(name) if self.pictures or self.export else repeat(None)
         numbers = count(step=self.media.stride)
         saved = prefetch(save, zip(numbers, detections, images, strict=False), workers)
         if self.pictures:
-            slower = replace(info, fps=max(1, info.fps / self.media.stride))
-            return self.with_copy(saved, self.out / target, slower)
+            return self.with_copy(saved, self.out / target, info)
         return (record for record, _ in saved)
 
     def with_copy(
-        self, frames: Iterable[tuple[Record, Any]], target: Path, info: sv.VideoInfo
+        self, frames: Iterator[tuple[Record, Any]], target: Path, info: sv.VideoInfo
     ) -> Iterator[Record]:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        written = 0
-        with sv.VideoSink(str(target), info) as sink:
-            for record, pixels in frames:
-                sink.write_frame(pixels)
-                written += 1
-                yield record
-        if frames_in(target) != written:  # OpenCV's writer fails without a word
-            self.media.failures.append(f"{target}: it could not be written; is the disk full?")
+        """In H.264, which browsers play, and which needs even sides."""
+        rate = Fraction(max(1, info.fps / self.media.stride)).limit_denominator(1001)
+        width, height = max(2, info.width // 2 * 2), max(2, info.height // 2 * 2)
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with av.open(str(target.absolute()), "w", "mp4") as file:
+                stream = file.add_stream("libx264", rate, {"preset": "ultrafast"})
+                stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
+                for record, image in frames:
+                    yield record
+                    pixels = np.asarray(image.crop((0, 0, width, height)))
+                    file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+                file.mux(stream.encode())
+        except (av.FFmpegError, OSError) as error:
+            self.media.failures.append(f"{target}: it could not be written ({error})")
+            yield from (record for record, _ in frames)  # the boxes are still wanted
 
 
 def video_targets(names: Sequence[Path]) -> dict[Path, Path]:
@@ -120,13 +129,6 @@ def video_targets(names: Sequence[Path]) -> dict[Path, Path]:
     return targets
 
 
-def frames_in(video: Path) -> int | None:
-    try:
-        return sv.VideoInfo.from_video_path(str(video)).total_frames
-    except Exception:  # supervision raises the base class
-        return 0
-
-
 def write_records(path: Path, records: Iterable[Record]) -> Counter[str]:
     """Each is written as it comes, so a long video needs no more memory than a short one.
     Returns the totals."""
@@ -139,6 +141,7 @@ def write_records(path: Path, records: Iterable[Record]) -> Counter[str]:
         for record in records:
             file.write(",\n" if counts else "\n")
             file.write(json.dumps(record, ensure_ascii=False))
-            counts.update(frames=1, boxes=len(record["detections"]), cut_off=record["cut_off"])
+            counts.update(frames=1, boxes=len(record["detections"]))
+            counts.update(cut_off=record["cut_off"], looping=record["looping"])
         file.write("\n]\n")
     return counts

@@ -1,16 +1,20 @@
-"""How much of a gain is the luck of the frames: a paired bootstrap over frames, or whole clips.
+"""Would a gain hold on other footage? A paired bootstrap over frames, or over whole clips.
 
 Both sides are scored on the same redrawn sets. Shapes: D draws, F frames.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 
+import hotcoco
 import numpy as np
 import supervision as sv
+from hotcoco.metrics import precision_recall_curve
 from scipy import stats
 
+from readers.cocoeval import result_rows, truth_as_coco
 from readers.frames import Frame
-from reporting import hits
+from reporting.errors import match
 
 DRAWS = 200  # enough for a standard error, though not for percentiles
 THRESHOLDS = np.linspace(0.5, 0.95, 10).tolist()
@@ -25,31 +29,31 @@ def draw_weights(clips: Sequence[str], draws: int = DRAWS) -> np.ndarray:
 
 
 def weighted_maps(
-    frames: Sequence[Frame], detections: Sequence[sv.Detections], weights: np.ndarray
+    frames: Sequence[Frame], detections: Sequence[sv.Detections], classes: int, weights: np.ndarray
 ) -> np.ndarray:
     """`paper` mAP for each row of weights, or NaN where it leaves no true box."""
-    guess_parts, outcome_parts, truth_parts = [], [], []
-    for number, (frame, found) in enumerate(zip(frames, detections, strict=True)):
-        found = hits.counted(frame, found, by_confidence=False)
-        matches = hits.match(frame, found, hits.overlaps(frame, found), THRESHOLDS)
-        outcome_parts.append(np.append(np.where(frame.wanted, 1, -1), 0)[matches])  # -1: ignored
-        guess_parts += [(number, label) for label in np.asarray(found.class_id).tolist()]
-        truth_parts += [(number, label) for label in frame.labels[frame.wanted].tolist()]
-    guess_frames, guess_labels = np.array(guess_parts, dtype=int).reshape(-1, 2).T
-    truth_frames, truth_labels = np.array(truth_parts, dtype=int).reshape(-1, 2).T
-    outcomes = np.hstack(outcome_parts)  # [thresholds, detections]
+    truth = truth_as_coco(hotcoco.COCO, frames, classes)
+    evaluation = match(truth, result_rows(frames, detections, "paper"), THRESHOLDS)
+    by_class = defaultdict(list)
+    for image in filter(None, evaluation.evalImgs):
+        by_class[image["category_id"]].append(image)
 
-    total, classes = np.zeros(len(weights)), np.zeros(len(weights))
-    for label in np.unique(truth_labels):
-        truths = weights[:, truth_frames[truth_labels == label]].sum(1)
-        its_weights = weights[:, guess_frames[guess_labels == label]]
-        classes += truths > 0
-        for outcome in outcomes[:, guess_labels == label]:
-            found_so_far = its_weights[:, outcome == 1].cumsum(1)  # only a hit can raise precision
-            tries = (its_weights * (outcome >= 0)).cumsum(1)[:, outcome == 1]
-            for draw in np.flatnonzero(truths):
-                total[draw] += hits.precisions(found_so_far[draw], tries[draw], truths[draw]).mean()
-    return 100 * total / len(THRESHOLDS) / np.where(classes > 0, classes, np.nan)
+    total, present = np.zeros(len(weights)), np.zeros(len(weights))
+    for images in by_class.values():
+        its_weights = weights[:, [image["image_id"] for image in images]]
+        true = its_weights @ [image["gtIgnore"].count(False) for image in images]
+        box_weights = its_weights.repeat([len(image["dtIds"]) for image in images], axis=1)
+        matched = np.hstack([image["dtMatches"] for image in images]) > 0  # [thresholds, boxes]
+        counted = np.hstack([image["dtIgnore"] for image in images]) == 0
+        present += true > 0
+        for is_matched, counts in zip(matched, counted, strict=True):
+            is_correct = is_matched & counts  # only there can precision rise
+            correct = box_weights[:, is_correct].cumsum(1)
+            wrong = (box_weights * (counts & ~is_matched)).cumsum(1)[:, is_correct]
+            for draw in np.flatnonzero(true):
+                _, curve = precision_recall_curve(correct[draw], wrong[draw], int(true[draw]))
+                total[draw] += sum(precision for _, precision, _ in curve) / 101
+    return 100 * total / len(THRESHOLDS) / np.where(present > 0, present, np.nan)
 
 
 def interval(gains: np.ndarray, clips: int) -> tuple[float, float]:

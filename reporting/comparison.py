@@ -1,70 +1,84 @@
-"""Several models' boxes on one frame, side by side and zoomed in."""
+"""One frame's true boxes beside each model's, zoomed in where the frame is crowded."""
 
 from collections.abc import Mapping, Sequence
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import supervision as sv
 from PIL import Image, ImageDraw, ImageEnhance
 
-from readers.frames import Frame
-from readers.images import decode_frame
-from reporting.hits import match, overlaps
-from reporting.pictures import PANEL, titled, write_label
+from readers.images import decode_frame, inspect
+from reporting import pictures
+from reporting.errors import Matches
+
+# In the order of drawing, so that nothing hides a correct box.
+COLOURS = {"true box": "white", "not found": "yellow", "wrong": "red", "correct": "lime"}
+WIDTH = 400  # of a panel
+MOST_NAMES = 30  # in a panel; more would hide the picture
 
 
-def busiest_square(frame: Frame) -> tuple[np.ndarray, float]:
-    """The corner and side of the square, about eight objects wide, that holds the most boxes."""
-    size = np.array(frame.size)
-    side = min(8 * np.median(frame.boxes[:, 2:] - frame.boxes[:, :2]), 0.85 * size.min())
+def busiest_window(boxes: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """The square, about eight objects wide, that holds the most of these xywh boxes."""
+    side = np.clip(8 * np.median(boxes[:, 2:]), 0.05 * size.min(), size.min())
     lefts, tops = np.linspace(0, size - side, 30).T
     corners = np.array(list(product(lefts, tops)))[:, None]  # [900, 1, 2]
-    inside = (frame.boxes[:, :2] >= corners) & (frame.boxes[:, 2:] <= corners + side)
-    return corners[inside.all(2).sum(1).argmax(), 0], side
+    centres = boxes[:, :2] + boxes[:, 2:] / 2
+    inside = (centres >= corners) & (centres <= corners + side)
+    corner = corners[inside.all(2).sum(1).argmax(), 0]
+    return np.concatenate([corner, corner + side])
 
 
-def with_boxes(
-    picture: Image.Image,
-    boxes: np.ndarray,
-    colours: Sequence[str],
-    title: str,
-    names: Sequence[str] = (),
+def panel(
+    image: Image.Image, window: np.ndarray, groups: Mapping[str, np.ndarray], classes: Sequence[str]
 ) -> Image.Image:
-    picture = picture.copy()
-    pen = ImageDraw.Draw(picture)
-    boxes = np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4)  # Pillow needs ordered corners
-    for box, colour in zip(boxes.tolist(), colours, strict=True):
-        width = 3 if min(box[2] - box[0], box[3] - box[1]) > 20 else 1
-        rim = np.add(box, [-1, -1, 1, 1]).tolist()
-        pen.rectangle(rim, outline="black", width=width + 2)  # so that it shows on any colour
-        pen.rectangle(box, outline=colour, width=width)
-    for name, box, colour in zip(names, boxes.tolist(), colours, strict=False):
-        write_label(picture, name, box, colour, size=11)
-    return titled(picture, title)
+    """`groups` has the boxes of some of COLOURS."""
+    zoom = WIDTH / (window[2:] - window[:2]).max()
+    size = np.ceil(zoom * (window[2:] - window[:2])).astype(int)
+    picture = image.resize(tuple(size), box=tuple(window))
+    picture = ImageEnhance.Color(picture).enhance(0.35)  # so that the boxes stand out
+    shown = []
+    for meaning in filter(groups.__contains__, COLOURS):
+        for box in groups[meaning][::-1]:
+            points = sv.xywh_to_xyxy(box["bbox"][None]).reshape(2, 2)
+            near, far = zoom * (np.sort(points, axis=0) - window[:2])
+            if (far > 0).all() and (near < size).all():
+                shown.append(([*near, *far], classes[box["label"]], COLOURS[meaning]))
+    for corners, name, colour in shown[-MOST_NAMES:]:
+        pictures.write_label(picture, name, corners, colour, size=11)
+    for corners, _, colour in shown:
+        ImageDraw.Draw(picture).rectangle(corners, outline=colour, width=2)
+    return picture
 
 
-def panels(frame: Frame, models: Mapping[str, sv.Detections], label: str) -> list[Image.Image]:
-    """The whole frame, and then the truth and each model's boxes on its busiest square."""
-    size = np.array(frame.size)
-    corner, side = busiest_square(frame)
-    origin = np.tile(corner, 2)
-    window = origin + [0, 0, side, side]
-    image = decode_frame(frame)
+def panels(models: Mapping[str, Matches], number: int, threshold: float) -> list[Image.Image]:
+    """The truth, and then each model's boxes, on the frame of that number."""
+    first = next(iter(models.values()))
+    frame = first.frames[number]
+    if not frame.digest:  # it came with a predictions file
+        inspect(frame)
+    image = decode_frame(frame).resize(tuple(np.ceil(frame.size).astype(int)))
+    true = first.true[first.true["frame"] == number]
+    title = frame.name[-30:]
+    window = np.array([0, 0, *frame.size])
+    if len(true) > MOST_NAMES:
+        window = busiest_window(true["bbox"], np.array(frame.size))
+        title += ", zoomed in"
 
-    scale = PANEL / size.max()
-    whole = image.resize(tuple((size * scale).round().astype(int).clip(1)))
-    title = f"{label} {frame.path.name[-30:]}".strip()
-    row = [with_boxes(whole, window[None] * scale, ["white"], title)]
-
-    zoom = PANEL / side
-    zoomed = image.resize((PANEL, PANEL), box=tuple(window * np.tile(image.size / size, 2)))
-    zoomed = ImageEnhance.Color(zoomed).enhance(0.35)  # so that the boxes are the brightest colours
-    truth = (frame.boxes - origin) * zoom
-    row.append(with_boxes(zoomed, truth, ["white"] * len(truth), "ground truth"))
-    for name, found in models.items():
-        (hits,) = match(frame, found, overlaps(frame, found), [0.5])
-        missed = np.delete(truth, hits[hits >= 0], axis=0)
-        boxes = np.vstack([missed, (found.xyxy - origin) * zoom])
-        colours = ["white"] * len(missed) + ["lime" if hit >= 0 else "red" for hit in hits]
-        row.append(with_boxes(zoomed, boxes, colours, name))
+    row = [pictures.titled(panel(image, window, {"true box": true}, first.classes), title)]
+    for name, matches in models.items():
+        true, detected = matches.true, matches.detected
+        detected = detected[(detected["frame"] == number) & (detected["score"] >= threshold)]
+        groups = {
+            "not found": true[(true["frame"] == number) & (true["found_at"] < threshold)],
+            "wrong": detected[~detected["correct"]],
+            "correct": detected[detected["correct"]],
+        }
+        row.append(pictures.titled(panel(image, window, groups, first.classes), name))
     return row
+
+
+def save(rows: Sequence[Sequence[Image.Image]], path: Path) -> None:
+    picture = pictures.with_key(pictures.grid(rows), COLOURS)
+    pictures.save(picture, path)
+    pictures.save(picture, path.with_suffix(".pdf"))

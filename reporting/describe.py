@@ -24,13 +24,13 @@ COUNTS = ["images", "boxes", "pairs", "no_partner", "no_boxes", "most_boxes", "t
 Ceiling = Callable[[Sequence[Frame]], float | None]  # frames -> a perfect model's mAP on them
 
 
-def best_possible_map(frames: Sequence[Frame]) -> float | None:
+def best_possible_map(frames: Sequence[Frame], classes: int) -> float | None:
     """That of a perfect model, whose only error is that its coordinates come in bins."""
     perfect = []
     for frame in frames:
         boxes = from_bins(to_bins(frame.boxes[frame.wanted], frame.size), frame.size)
         perfect.append(sv.Detections(boxes, class_id=frame.labels[frame.wanted]))
-    (mean_ap,) = weighted_maps(frames, perfect, np.ones((1, len(frames))))
+    (mean_ap,) = weighted_maps(frames, perfect, classes, np.ones((1, len(frames))))
     return None if np.isnan(mean_ap) else float(mean_ap)
 
 
@@ -100,12 +100,15 @@ def summarize(dataset: Dataset, pairs: dict[str, int], ceiling: Ceiling) -> dict
 
 
 def as_text(summary: dict[str, Any]) -> str:
-    headings = [key.replace("_", " ") for key in COUNTS]
+    one_view = len(summary["geometry"]) == 1
+    keys = [key for key in COUNTS if not (one_view and key in ("pairs", "no_partner"))]
+    pairs = "" if one_view else f", {summary['pairs']:,} pairs"
+    headings = [key.replace("_", " ") for key in keys]
     rows = [["", "", *headings, "box side", "mAP ceiling"]]
     per_class = dict.fromkeys(summary["classes"], 0)
     for split, views in summary["splits"].items():
         for view, row in views.items():
-            counts = [f"{row[key]:,}" for key in COUNTS]
+            counts = [f"{row[key]:,}" for key in keys]
             sides = "/".join(f"{side:.0f}" for side in row["box_side"] or [])
             rows.append([split, view, *counts, sides, two_decimals(row["mAP_ceiling"])])
             for name, count in row["per_class"].items():
@@ -113,7 +116,7 @@ def as_text(summary: dict[str, Any]) -> str:
 
     classes = [f"{name} ({count:,})" for name, count in per_class.items()]
     lines = [
-        f"{summary['images']:,} images, {summary['boxes']:,} boxes, {summary['pairs']:,} pairs",
+        f"{summary['images']:,} images, {summary['boxes']:,} boxes{pairs}",
         f"classes: {', '.join(classes)}\n",
         table(rows, labels=2),
         f"\ntoo many boxes: images with over {BOXES_THAT_FIT}. "

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from reporting.matching import FEWEST_BOXES
+from reporting.experiments import FEWEST_BOXES
 from runtime.cli import first_few, two_decimals
 
 Log = Sequence[dict[str, Any]]

@@ -1,73 +1,70 @@
-"""The pictures of evaluate.py --explain."""
+"""The plots of evaluate.py --explain."""
 
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
-from readers.images import decode_frame, inspect
-from reporting import hits, pictures
-from reporting.comparison import with_boxes
-from reporting.errors import CORRECT, Scored
+from reporting.errors import Matches
 from reporting.fonts import for_plots
-from reporting.plots import canvas, save
+from reporting.plots import canvas, legend_below, save
 
 MOST_CURVES = 10  # classes in a plot, the commonest
 MOST_ROWS = 30  # and in the confusion matrix
-WIDTH = 480  # of a frame
 
 
-def commonest(scored: Scored, count: int) -> list[int]:
-    labels = np.concatenate([scored.truths["label"], scored.guesses["label"]])
+def commonest(labels: np.ndarray, count: int) -> list[int]:
     present, boxes = np.unique(labels, return_counts=True)
     return sorted(present[np.argsort(-boxes, kind="stable")[:count]].tolist())
 
 
-def precision_recall(scored: Scored, title: str, path: Path) -> None:
+def precision_recall(matches: Matches, curves: np.ndarray, title: str, path: Path) -> None:
+    """`curves` is each class's precision at COCO's 101 recalls."""
     figure, grid = canvas(title, 1, 2)
     by_class, by_threshold = grid[0]
-    curves = scored.curves()
-    shown = [label for label in commonest(scored, MOST_CURVES) if label in curves]
-    lines = [by_class.plot(hits.RECALLS, curves[label])[0] for label in shown]
-    names = [for_plots(scored.classes[label][:30]) for label in shown]
-    by_class.legend(lines, names, frameon=False, fontsize=8, loc="lower left")
+    for label in commonest(matches.true["label"], MOST_CURVES):
+        name = " " + for_plots(matches.classes[label][:20])  # matplotlib drops a leading _
+        by_class.plot(np.linspace(0, 1, 101), curves[label], label=name)
     by_class.set(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1.03))
+    legend_below(by_class)
 
-    thresholds, *values = scored.f1_curve()
+    thresholds, *values = matches.f1_curve()
     for name, value in zip(("precision", "recall", "F1"), values, strict=True):
         by_threshold.plot(thresholds, value, marker="." if len(value) < 30 else "", label=name)
-    by_threshold.axvline(scored.best_threshold() or 0, color="grey", linestyle=":", label="best F1")
+    by_threshold.axvline(matches.best_threshold(), color="grey", linestyle=":", label="best F1")
     by_threshold.set(xlabel="threshold", ylim=(0, 1.03))
-    by_threshold.legend(frameon=False, fontsize=8, loc="lower left")
+    legend_below(by_threshold)
     save(figure, path)
 
 
-def reliability(scored: Scored, title: str, path: Path) -> None:
+def reliability(matches: Matches, title: str, path: Path) -> None:
     figure, grid = canvas(title, 1, 2)
     tracking, spread = grid[0]
-    guesses = scored.guesses
-    tenths = np.array_split(guesses, min(10, len(guesses)))
-    scores = [tenth["score"].mean() for tenth in tenths]
-    means = [tenth["iou"].mean() for tenth in tenths]
-    quartiles = np.array([np.percentile(tenth["iou"], [25, 75]) for tenth in tenths])
-    tracking.plot([0, 1], [0, 1], color="grey", linestyle=":")
-    tracking.fill_between(scores, *quartiles.T, alpha=0.25, label="middle half")
-    tracking.plot(scores, means, "o-", markersize=4, label="mean")
+    scores, is_correct = matches.detected["score"], matches.detected["correct"]
+    parts = min(10, len(scores))
+    middles = [part.mean() for part in np.array_split(scores, parts)]
+    ious = np.array_split(matches.ious(), parts)
+    quartiles = np.array([np.percentile(part, [25, 75]) for part in ious])
+    tracking.plot([0, 1], [0, 1], color="grey", linestyle=":", label="score = IoU")
+    tracking.fill_between(middles, *quartiles.T, alpha=0.25, label="middle half")
+    tracking.plot(middles, [part.mean() for part in ious], "o-", markersize=4, label="mean")
     tracking.set(xlabel="score", ylabel="IoU with the truth")
-    tracking.legend(frameon=False, fontsize=8, loc="lower right")
+    legend_below(tracking)
 
-    is_correct = guesses["kind"] == CORRECT
-    groups = [guesses["score"][~is_correct], guesses["score"][is_correct]]
-    spread.hist(groups, 20, stacked=True, color=["C3", "C2"], label=["wrong", "correct"])
+    for name, colour, group in (("wrong", "C3", ~is_correct), ("correct", "C2", is_correct)):
+        spread.hist(
+            scores[group], np.histogram_bin_edges(scores, 20), color=colour, alpha=0.6, label=name
+        )
     spread.set(xlabel="score", ylabel="detections")
-    spread.legend(frameon=False, fontsize=8)
+    legend_below(spread)
     save(figure, path)
 
 
-def confusion(scored: Scored, threshold: float, title: str, path: Path) -> None:
-    shown = [*commonest(scored, MOST_ROWS), len(scored.classes)]
-    names = [for_plots([*scored.classes, "(nothing)"][label][:30]) for label in shown]
-    matrix = scored.confusion(threshold)[np.ix_(shown, shown)]
+def confusion(matches: Matches, matrix: np.ndarray, title: str, path: Path) -> None:
+    """`matrix` is [true class, detected class], each with a last place for nothing."""
+    labels = np.concatenate([matches.true["label"], matches.detected["label"]])
+    shown = [*commonest(labels, MOST_ROWS), len(matches.classes)]
+    names = [for_plots([*matches.classes, "(nothing)"][label][:30]) for label in shown]
+    matrix = matrix[np.ix_(shown, shown)]
     shares = matrix / matrix.sum(1, keepdims=True).clip(1)
 
     figure, grid = canvas(title, 1, 1)
@@ -81,27 +78,3 @@ def confusion(scored: Scored, threshold: float, title: str, path: Path) -> None:
     axes.set_yticks(range(len(shown)), names)
     axes.set(xlabel="detected as", ylabel="true class")
     save(figure, path)
-
-
-def truth_and_detections(scored: Scored, number: int, threshold: float) -> list[Image.Image]:
-    frame = scored.frames[number]
-    if not frame.digest:  # it came with a predictions file
-        inspect(frame)
-    scale = WIDTH / max(frame.size)
-    image = decode_frame(frame).resize(tuple(np.ceil(np.multiply(frame.size, scale)).astype(int)))
-
-    truths = scored.truths[scored.truths["frame"] == number]
-    guesses = scored.guesses[scored.guesses["frame"] == number]
-    guesses = guesses[guesses["score"] >= threshold]
-    sides = [
-        (frame.boxes[frame.wanted], truths, truths["found_at"] >= threshold, "yellow", "truth"),
-        (guesses["box"], guesses, guesses["kind"] == CORRECT, "red", "detected"),
-    ]
-    row = []
-    for boxes, records, is_right, wrong_colour, title in sides:
-        colours = ["lime" if right else wrong_colour for right in is_right]
-        names = [scored.classes[label] for label in records["label"]]
-        few = len(names) <= pictures.MOST_LABELS
-        title = f"{title}: {frame.name[-45:]}"
-        row.append(with_boxes(image, boxes * scale, colours, title, names if few else []))
-    return row

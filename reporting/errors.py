@@ -1,153 +1,125 @@
-"""Every detection and every true box of a view, with what became of it at IoU 0.5.
+"""Which detections found which true boxes at an IoU of 0.5, and what was wrong with the rest.
 
-The six kinds of error are TIDE's (Bolya, Foley, Hays and Hoffman, ECCV 2020).
+hotcoco does the matching. The six kinds of error are TIDE's (Bolya et al., ECCV 2020).
 """
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
+import hotcoco
 import numpy as np
 import supervision as sv
 
+from readers.cocoeval import MAX_DETECTIONS, result_rows, truth_as_coco
 from readers.frames import Frame
-from reporting import hits
 
-FOREGROUND, BACKGROUND = 0.5, 0.1  # IoUs
-ERRORS = ("classification", "localization", "both", "duplicate", "background", "missed")
-KINDS = ("correct", *ERRORS)
-CORRECT, CLASSIFICATION, LOCALIZATION, BOTH, DUPLICATE, NOTHING_THERE, MISSED = range(len(KINDS))
-
-# `target` is the true box that it found or nearly found, and `iou` is with its class's nearest.
-GUESS = np.dtype(
-    [("frame", int), ("label", int), ("score", float), ("kind", int), ("target", int)]
-    + [("iou", float), ("box", float, 4)]
+DETECTED = np.dtype(
+    [("frame", int), ("bbox", float, 4), ("score", float), ("label", int), ("correct", bool)]
 )
-# `found_at` is the score of the detection that found it.
-TRUTH = np.dtype([("frame", int), ("label", int), ("area", float), ("found_at", float)])
+# `found_at` is the score of the detection that found it, or minus infinity.
+TRUE = np.dtype(
+    [("frame", int), ("bbox", float, 4), ("area", float), ("label", int), ("found_at", float)]
+)
 
 
-def judge(frame: Frame, found: sv.Detections) -> np.ndarray:
-    """A GUESS for each detection that counts. Targets are indices into the frame's wanted boxes."""
-    found = hits.counted(frame, found, by_confidence=True)
-    ious = hits.overlaps(frame, found)
-    (matched,) = hits.match(frame, found, ious, [FOREGROUND])
-
-    same_class = np.asarray(found.class_id)[:, None] == frame.labels[frame.wanted]
-    ious = ious[:, frame.wanted]
-    own = np.pad(ious * same_class, ((0, 0), (0, 1)))  # so that a frame with no box has a column
-    other = np.pad(ious * ~same_class, ((0, 0), (0, 1)))
-    rules = {  # the first that holds
-        CORRECT: matched >= 0,
-        LOCALIZATION: (own.max(1) >= BACKGROUND) & (own.max(1) < FOREGROUND),
-        CLASSIFICATION: other.max(1) >= FOREGROUND,
-        DUPLICATE: own.max(1) >= FOREGROUND,
-        NOTHING_THERE: other.max(1) <= BACKGROUND,
-    }
-    guesses = np.zeros(len(found), GUESS)
-    guesses["label"] = found.class_id
-    guesses["score"] = found.confidence
-    guesses["box"] = found.xyxy
-    guesses["iou"] = own.max(1)
-    guesses["kind"] = kind = np.select(list(rules.values()), list(rules), BOTH)
-    place_among_wanted = np.append(np.cumsum(frame.wanted) - 1, -1)
-    guesses["target"] = np.select(
-        [kind == CORRECT, kind == LOCALIZATION, kind == CLASSIFICATION],
-        [place_among_wanted[matched], own.argmax(1), other.argmax(1)],
-        -1,
-    )
-    return guesses[np.append(frame.wanted, True)[matched]]
+def match(truth: hotcoco.COCO, rows: np.ndarray, ious: Sequence[float]) -> Any:
+    """COCOeval, once it has matched the boxes of all sizes together."""
+    evaluation = hotcoco.COCOeval(truth, truth.loadRes(rows), "bbox")
+    evaluation.params.iouThrs = list(ious)
+    evaluation.params.maxDets = [MAX_DETECTIONS]
+    evaluation.params.areaRng = evaluation.params.areaRng[:1]
+    evaluation.params.areaRngLbl = ["all"]
+    evaluation.evaluate()
+    return evaluation
 
 
-class Scored:
-    """`guesses` are best first, and `truths` in the order of the frames."""
+def rounded_down(threshold: float) -> str:
+    """So that the printed number drops no box that the threshold keeps."""
+    return f"{math.floor(round(threshold * 1000, 6)) / 1000:g}"
+
+
+class Matches:
+    """`true` has the boxes that are to be found, and `detected` those that COCO counts, best first.
+    A detection on a crowd region or a difficult box is left out."""
 
     def __init__(
         self, frames: Sequence[Frame], detections: Sequence[sv.Detections], classes: Sequence[str]
     ) -> None:
-        self.frames, self.classes = frames, classes
-        self.cut_off = [bool(found.metadata.get("cut_off")) for found in detections]
-        all_guesses, all_truths = [], []
-        truths_so_far = 0
-        for number, (frame, found) in enumerate(zip(frames, detections, strict=True)):
-            guesses, truths = judge(frame, found), np.zeros(frame.wanted.sum(), TRUTH)
-            guesses["frame"] = truths["frame"] = number
-            guesses["target"][guesses["target"] >= 0] += truths_so_far
-            truths["label"], truths["area"] = frame.labels[frame.wanted], frame.areas[frame.wanted]
-            all_guesses.append(guesses)
-            all_truths.append(truths)
-            truths_so_far += len(truths)
+        self.frames, self.detections, self.classes = frames, detections, classes
+        rows = result_rows(frames, detections, "scored")
+        evaluation = match(truth_as_coco(hotcoco.COCO, frames, len(classes)), rows, [0.5])
+        true_id = np.zeros(len(rows), dtype=int)
+        counts = np.zeros(len(rows), dtype=bool)
+        for image in filter(None, evaluation.evalImgs):
+            its_rows = np.array(image["dtIds"], dtype=int) - 1
+            true_id[its_rows] = image["dtMatches"][0]
+            counts[its_rows] = np.logical_not(image["dtIgnore"][0])
 
-        guesses = np.concatenate(all_guesses)
-        self.guesses = guesses[np.argsort(-guesses["score"], kind="stable")]
-        self.truths = np.concatenate(all_truths)
-        correct = self.guesses[self.guesses["kind"] == CORRECT]
-        self.truths["found_at"] = -np.inf
-        self.truths["found_at"][correct["target"]] = correct["score"]
-        self.missed = np.ones(len(self.truths), dtype=bool)  # and not even nearly found
-        self.missed[self.guesses["target"][self.guesses["target"] >= 0]] = False
+        wanted = np.concatenate([frame.wanted for frame in frames])
+        true = np.zeros(len(wanted), TRUE)
+        true["frame"] = np.repeat(range(len(frames)), [len(frame.boxes) for frame in frames])
+        true["bbox"] = sv.xyxy_to_xywh(np.concatenate([frame.boxes for frame in frames]))
+        true["area"] = np.concatenate([frame.areas for frame in frames])
+        true["label"] = np.concatenate([frame.labels for frame in frames])
+        true["found_at"] = -np.inf
+        true["found_at"][true_id[true_id > 0] - 1] = rows[true_id > 0, 5]
+        self.true = true[wanted]
 
-    def counts(self) -> dict[str, int]:
-        counts = np.bincount(self.guesses["kind"], minlength=len(KINDS))
-        counts[MISSED] = self.missed.sum()
-        return dict(zip(ERRORS, counts[1:].tolist(), strict=True))
+        detected = np.zeros(len(rows), DETECTED)
+        detected["frame"], detected["bbox"] = rows[:, 0], rows[:, 1:5]
+        detected["score"], detected["label"] = rows[:, 5], rows[:, 6]
+        detected["correct"] = true_id > 0
+        self.detected = detected[counts][np.argsort(-rows[counts, 5], kind="stable")]
 
     def f1_curve(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Each distinct score as a threshold, falling, with its precision, recall and F1."""
-        scores = self.guesses["score"]
+        scores = self.detected["score"]
         last_of_its_score = np.flatnonzero(np.diff(scores, append=-np.inf))
-        found = np.cumsum(self.guesses["kind"] == CORRECT)[last_of_its_score]
-        tries = last_of_its_score + 1
-        truths = max(1, len(self.truths))
-        f1 = 2 * found / (tries + truths)
-        return scores[last_of_its_score], found / tries, found / truths, f1
+        correct = np.cumsum(self.detected["correct"])[last_of_its_score]
+        kept, true = last_of_its_score + 1, max(1, len(self.true))
+        f1 = 2 * correct / (kept + true)
+        return scores[last_of_its_score], correct / kept, correct / true, f1
 
     def best_threshold(self) -> float | None:
         thresholds, _, _, f1 = self.f1_curve()
         return float(thresholds[f1.argmax()]) if len(thresholds) else None
 
-    def curves(self, without: int | None = None) -> dict[int, np.ndarray]:
-        """Each class's precision at hits.RECALLS, with one kind of error put right if given."""
-        guesses, truths = self.guesses, self.truths
-        if without == MISSED:
-            truths = truths[~self.missed]
-        elif without is not None:
-            guesses = self.mended(without)
-        curves = {}
-        for label in np.unique(self.truths["label"]).tolist():
-            is_correct = guesses["kind"][guesses["label"] == label] == CORRECT
-            tries = np.arange(1, len(is_correct) + 1)
-            to_find = (truths["label"] == label).sum()
-            if to_find:
-                curves[label] = hits.precisions(np.cumsum(is_correct), tries, to_find)
-            elif len(is_correct):
-                curves[label] = np.zeros_like(hits.RECALLS)
-        return curves
+    def at(self, threshold: float) -> dict[str, float | None]:
+        """Over all classes together, in percent."""
+        kept = self.detected["correct"][self.detected["score"] >= threshold]
+        return {
+            "threshold": threshold,
+            "precision": percent_of(kept.sum(), len(kept)),
+            "recall": percent_of(kept.sum(), len(self.true)),
+            "f1": percent_of(2 * kept.sum(), len(kept) + len(self.true)),
+        }
 
-    def mended(self, kind: int) -> np.ndarray:
-        """Of the near misses of a box that none found, the best becomes a hit. Others go."""
-        guesses = self.guesses.copy()
-        targets, best = np.unique(guesses["target"], return_index=True)
-        best = best[targets >= 0]
-        unfound = np.isneginf(self.truths["found_at"][guesses["target"][best]])
-        mended = best[unfound & (guesses["kind"][best] == kind)]
-        guesses["kind"][mended] = CORRECT
-        guesses["label"][mended] = self.truths["label"][guesses["target"][mended]]
-        return guesses[guesses["kind"] != kind]
+    def evaluation(self) -> Any:
+        """COCOeval on the boxes that count. hotcoco's confusion matrix would count the others."""
+        true, detected = self.true, self.detected
+        images = [{"id": number} for number in range(len(self.frames))]
+        classes = [{"id": label, "name": str(label)} for label in range(len(self.classes))]
+        columns = [np.ascontiguousarray(true[key]) for key in ("frame", "label", "bbox")]
+        truth = hotcoco.COCO.from_arrays(images, classes, *columns)
+        rows = np.column_stack([detected[key] for key in ("frame", "bbox", "score", "label")])
+        evaluation = match(truth, rows, [0.5])
+        evaluation.accumulate()
+        return evaluation
 
-    def map50(self, without: int | None = None) -> float:
-        curves = list(self.curves(without).values())
-        return 100 * float(np.mean(curves)) if curves else 0.0
+    def ious(self) -> np.ndarray:
+        """Each detection's, with the nearest true box of its class."""
+        ious = np.zeros(len(self.detected))
+        by_frame = np.argsort(self.detected["frame"], kind="stable")
+        ends = np.bincount(self.detected["frame"], minlength=len(self.frames)).cumsum()
+        for frame, rows in zip(self.frames, np.split(by_frame, ends), strict=False):
+            detected, boxes = self.detected[rows], frame.boxes[frame.wanted]
+            if len(detected) and len(boxes):
+                overlaps = sv.box_iou_batch(sv.xywh_to_xyxy(detected["bbox"]), boxes)
+                same_class = detected["label"][:, None] == frame.labels[frame.wanted]
+                ious[rows] = (overlaps * same_class).max(1)
+        return ious
 
-    def confusion(self, threshold: float) -> np.ndarray:
-        """[true class, detected class], each with a last place for `nothing`."""
-        nothing = len(self.classes)
-        matrix = np.zeros((nothing + 1, nothing + 1), dtype=int)
-        guesses = self.guesses[self.guesses["score"] >= threshold]
-        answered = self.truths["found_at"] >= threshold
-        for label, kind, target in guesses[["label", "kind", "target"]].tolist():
-            if kind == CORRECT or (kind == CLASSIFICATION and not answered[target]):
-                answered[target] = True
-                matrix[self.truths["label"][target], label] += 1
-            else:
-                matrix[nothing, label] += 1
-        matrix[:nothing, nothing] = np.bincount(self.truths["label"][~answered], minlength=nothing)
-        return matrix
+
+def percent_of(part: int, whole: int) -> float | None:
+    return float(100 * part / whole) if whole else None

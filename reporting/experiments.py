@@ -9,16 +9,16 @@ from typing import Any
 import supervision as sv
 
 from decode.loading import find_checkpoint
-from readers.coco_file import Labels
 from readers.fingerprint import truth_of
 from readers.frames import Dataset, by_view
-from readers.predictions import read_predictions
+from readers.predictions import labels_of, read_predictions
 from runtime.cli import Problem, two_decimals
 from runtime.files import read_json
 from runtime.run_folder import Run
 
 KINDS = ("paper", "scored")
 FIGURES = ("mAP", "mAP50", "mAP75", "mAP_S", "mAP_M", "mAP_L")
+FEWEST_BOXES = 10  # of a class that counts in `mAP_common`
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,28 @@ class Mean:
         if self.std is None:
             return two_decimals(self.mean)
         return f"{self.mean:.2f} ± {self.std:.2f}"
+
+
+def split_and_view(split: str, view: str) -> str:
+    """Data with one view has no name for it."""
+    return split if view == "main" else f"{split} {view}"
+
+
+def model_name(model: str) -> str:
+    """Pages get shared, so a folder goes by its name alone, and an epoch by its run's too."""
+    path = Path(model)
+    if not path.is_absolute():
+        return model
+    return f"{path.parent.name}/{path.name}" if path.name.startswith("epoch-") else path.name
+
+
+def cut_off_causes(cut_off: int, looping: int) -> list[str]:
+    """A sentence for each cause that some of the cut-off outputs have."""
+    causes = {
+        "because the model was looping, which more training may end": looping,
+        "in a crowded frame, which --tiles eases": cut_off - looping,
+    }
+    return [f"{n:,} reached the length limit {cause}" for cause, n in causes.items() if n]
 
 
 def leaks(results: dict[str, dict[str, Any]]) -> list[str]:
@@ -84,7 +106,7 @@ class Experiment:
         first = self.results[0]
         figures: dict[str, Any] = {}
         for split in first["gap"]:
-            figures |= {f"{split} {view}": each for view, each in first[split].items()}
+            figures |= {split_and_view(split, view): each for view, each in first[split].items()}
         return leaks(figures)
 
     def gap(self, split: str) -> Mean:
@@ -98,9 +120,12 @@ def stored_predictions(
     file = checkpoint / "scores" / f"{split}-{view}.predictions.json"
     figures = read_json(file.with_name(f"{split}-{view}.json"))
     ids = figures.get("category_ids") or dataset.category_ids[split, view]
-    listed = [{"id": ids.get(name, f"no id for {name}"), "name": name} for name in dataset.classes]
     frames = by_view(dataset.splits[split])[view]
-    detections = read_predictions(file, frames, Labels(listed))
+    detections = read_predictions(file, frames, labels_of(dataset.classes, ids))
     if any(map(len, detections)) and figures["truth"] != truth_of(frames)["truth"]:
         raise Problem(f"{file}: the images have other ids now, as when more have been added")
+    looping = set(figures.get("looping_ids", []))
+    for frame, found in zip(frames, detections, strict=True):
+        if frame.id in looping:  # it may have no box to carry the mark
+            found.metadata |= {"cut_off": True, "looping": True}
     return detections

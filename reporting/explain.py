@@ -1,7 +1,6 @@
 """evaluate.py --explain: one Markdown page on what a detector gets wrong."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -9,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from readers.frames import Dataset, by_view
-from reporting import error_plots, pictures
-from reporting.errors import CORRECT, ERRORS, Scored
-from reporting.experiments import stored_predictions
+from readers.frames import MAX_BOXES, Dataset, by_view
+from reporting import comparison, error_plots
+from reporting.errors import Matches, percent_of, rounded_down
+from reporting.experiments import cut_off_causes, split_and_view, stored_predictions
 from reporting.tables import Table, escape_markdown
 from runtime.cli import Problem, first_few
 from runtime.files import read_text, refuse_to_overwrite, write_text
@@ -20,17 +19,18 @@ from runtime.run_folder import Run
 
 PAGE = "errors.md"
 HEADING = "# What it gets wrong:"
-PICTURES = ("precision-recall.png", "reliability.png", "confusion.png", "worst-frames.png")
+PICTURES = ("precision-recall", "reliability", "confusion", "worst-frames")
+FILES = [name + suffix for name in PICTURES for suffix in (".png", ".pdf")]
 WORST_FRAMES = 4
 SIZES = {"under 16": 0, "16 to 32": 16, "32 to 96": 32, "96 and over": 96}  # each one's least side
-MEANINGS = (
-    "on an object, with another class",
-    "its class, at an IoU of 0.1 to 0.5",
-    "another class, at an IoU of 0.1 to 0.5",
-    "on an object that a better box found",
-    "on nothing",
-    "an object with no box on or near it",
-)
+ERRORS = {  # hotcoco's key -> ours, and what it means
+    "Cls": ("classification", "on an object, with another class"),
+    "Loc": ("localization", "its class, at an IoU of 0.1 to 0.5"),
+    "Both": ("both", "another class, at an IoU of 0.1 to 0.5"),
+    "Dupe": ("duplicate", "on an object that a better box found"),
+    "Bkg": ("background", "on nothing"),
+    "Miss": ("missed", "an object with no box on or near it"),
+}
 
 
 def check_folder(folder: Path, inputs: Iterable[Path]) -> None:
@@ -38,7 +38,7 @@ def check_folder(folder: Path, inputs: Iterable[Path]) -> None:
     folder = folder.resolve()
     if folder.exists() and not folder.is_dir():
         raise Problem(f"{folder}: it is a file; give --explain a folder")
-    there = [name for name in (PAGE, *PICTURES) if (folder / name).exists()]
+    there = [name for name in (PAGE, *FILES) if (folder / name).exists()]
     if there and not (PAGE in there and read_text(folder / PAGE, "replace").startswith(HEADING)):
         raise Problem(f"{folder}: it has a {there[0]} of your own; give --explain another folder")
     inputs = list(inputs)
@@ -46,40 +46,37 @@ def check_folder(folder: Path, inputs: Iterable[Path]) -> None:
         refuse_to_overwrite(folder / name, inputs)
 
 
-def share(part: int, whole: int) -> float | None:
-    return 100 * part / whole if whole else None
-
-
-def error_table(scored: Scored) -> Table:
+def error_table(tide: dict[str, Any]) -> Table:
     rows = []
-    as_it_is, counts = scored.map50(), scored.counts()
-    for kind, (name, meaning) in enumerate(zip(ERRORS, MEANINGS, strict=True), start=1):
-        cost = max(0.0, scored.map50(kind) - as_it_is)
-        rows.append([f"{name}: {meaning}", counts[name], cost])
+    for key, (name, meaning) in ERRORS.items():
+        cost = 100 * max(0.0, tide["delta_ap"][key])
+        rows.append([f"{name}: {meaning}", tide["counts"][key], cost])
     return Table(["error", "count", "mAP50 that it costs"], rows)
 
 
-def class_table(scored: Scored, threshold: float) -> Table:
-    matrix, curves = scored.confusion(threshold), scored.curves()
+def class_table(matches: Matches, curves: np.ndarray, threshold: float) -> Table:
+    kept = matches.detected[matches.detected["score"] >= threshold]
     rows = []
-    for label, name in enumerate(scored.classes):
-        found, true, detected = matrix[label, label], matrix[label].sum(), matrix[:, label].sum()
+    for label, name in enumerate(matches.classes):
+        is_correct = kept["correct"][kept["label"] == label]
+        true, detected = int((matches.true["label"] == label).sum()), len(is_correct)
         if true or detected:
-            at_50 = 100 * curves[label].mean() if label in curves else None
-            shares = share(found, detected), share(found, true)
-            rows.append([name, int(true), int(detected), *shares, at_50])
+            shares = percent_of(is_correct.sum(), detected), percent_of(is_correct.sum(), true)
+            rows.append(
+                [name, true, detected, *shares, 100 * curves[label].mean() if true else None]
+            )
     return Table(["class", "true boxes", "detected", "precision", "recall", "AP50"], rows)
 
 
-def recall_table(views: Iterable[Scored], threshold: float) -> Table:
+def recall_table(views: Sequence[Matches], threshold: float) -> Table:
     """A column for each view. Crowdedness is in quarters of the true boxes, of all views."""
     found, sides, neighbours, names = [], [], [], []
-    for scored in views:
-        frames = scored.truths["frame"]
-        found.append(scored.truths["found_at"] >= threshold)
-        sides.append(np.sqrt(scored.truths["area"].clip(0)))
+    for matches in views:
+        frames = matches.true["frame"]
+        found.append(matches.true["found_at"] >= threshold)
+        sides.append(np.sqrt(matches.true["area"].clip(0)))
         neighbours.append(np.bincount(frames)[frames])
-        names.append(np.array([frame.view for frame in scored.frames])[frames])
+        names.append(np.array([frame.view for frame in matches.frames])[frames])
     is_found, side, crowd, view = map(np.concatenate, (found, sides, neighbours, names))
 
     groups = {"all": np.ones_like(is_found)}
@@ -95,82 +92,100 @@ def recall_table(views: Iterable[Scored], threshold: float) -> Table:
         row: dict[str, Any] = {"": name}
         for its_view in np.unique(view).tolist():
             boxes = is_found[in_group & (view == its_view)]
-            row[f"{its_view} boxes"] = len(boxes)
-            row[f"{its_view} recall"] = share(boxes.sum(), len(boxes))
+            prefix = "" if its_view == "main" else f"{its_view} "
+            row[f"{prefix}boxes"] = len(boxes)
+            row[f"{prefix}recall"] = percent_of(boxes.sum(), len(boxes))
         if in_group.any():
             rows.append(row)
     return Table.of(rows)
 
 
-def worst_frames(scored: Scored, threshold: float, path: Path) -> list[str]:
-    guesses, truths, count = scored.guesses, scored.truths, len(scored.frames)
-    is_wrong = (guesses["kind"] != CORRECT) & (guesses["score"] >= threshold)
-    wrong = np.bincount(guesses["frame"][is_wrong], minlength=count)
-    unfound = np.bincount(truths["frame"][truths["found_at"] < threshold], minlength=count)
+def cut_off_outputs(matches: Matches) -> list[str]:
+    names: dict[bool, list[str]] = {True: [], False: []}  # by whether the model was looping
+    for frame, found in zip(matches.frames, matches.detections, strict=True):
+        if found.metadata.get("cut_off"):
+            names[bool(found.metadata.get("looping"))].append(" ".join(frame.name.split()))
+    paragraphs = []
+    for looping, its_names in names.items():
+        for cause in cut_off_causes(len(its_names), len(its_names) * looping):
+            paragraphs.append(f"{cause}: {escape_markdown(first_few(its_names, 10))}")
+    return ["## Outputs that were cut off", *paragraphs] if paragraphs else []
+
+
+def worst_frames(matches: Matches, threshold: float, path: Path) -> list[str]:
+    detected, true, count = matches.detected, matches.true, len(matches.frames)
+    is_wrong = ~detected["correct"] & (detected["score"] >= threshold)
+    wrong = np.bincount(detected["frame"][is_wrong], minlength=count)
+    unfound = np.bincount(true["frame"][true["found_at"] < threshold], minlength=count)
     rows, drawn = [], []
     for number in np.argsort(-wrong - unfound, kind="stable")[:WORST_FRAMES].tolist():
-        frame = scored.frames[number]
+        frame = matches.frames[number]
         if wrong[number] or unfound[number]:
             rows.append([frame.name or str(frame.id), int(unfound[number]), int(wrong[number])])
             with suppress(Problem):  # its image is not at hand
-                drawn.append(error_plots.truth_and_detections(scored, number, threshold))
+                drawn.append(comparison.panels({"detected": matches}, number, threshold))
     if not rows:
         return ["No frame has an error."]
-    paragraphs = [Table(["frame", "not found", "wrong"], rows).markdown()]
+    table = Table(["frame", "not found", "wrong"], rows).markdown()
     if not drawn:
-        return [*paragraphs, "To see them, give `--data` the folder that holds the images."]
-    pictures.save(pictures.grid(drawn), path)
-    legend = "Green is found or correct, yellow is not found, and red is wrong."
-    return [*paragraphs, legend, f"![The worst frames]({path.name})"]
+        return [table, "To see them, give `--data` the folder that holds the images."]
+    comparison.save(drawn, path)
+    return [table, f"![The worst frames]({path.name})"]
 
 
-def write_page(folder: Path, title: str, scored: Scored, *other_views: Scored) -> dict[str, Any]:
-    """Returns what `--json` adds."""
+def write_page(
+    folder: Path, title: str, views: Sequence[Matches], threshold: float | None = None
+) -> dict[str, Any]:
+    """On the first of `views`, by default at its best threshold. Returns what `--json` adds."""
     title = " ".join(title.split())
     heading = f"{HEADING} {escape_markdown(title)}"
     write_text(folder / PAGE, heading)  # first, since it marks the pictures as ours
-    curves, reliability, confusion, worst = (folder / name for name in PICTURES)
-    for name in PICTURES:
+    for name in FILES:
         (folder / name).unlink(missing_ok=True)
+    precision_recall, reliability, confusion, worst = (folder / f"{name}.png" for name in PICTURES)
 
-    best = scored.best_threshold()
-    threshold = best or 0.0
-    counts = f"{len(scored.truths):,} true boxes and {len(scored.guesses):,} detections"
-    page = [heading, f"{len(scored.frames):,} images, {counts}. mAP50 is {scored.map50():.2f}."]
-    page[-1] += " Figures are in percent, at an IoU of 0.5, with boxes ranked by confidence."
-    page += [
+    matches = views[0]
+    evaluation = matches.evaluation()
+    tide = evaluation.tide_errors()
+    curves = evaluation.eval["precision"][0, :, :, 0, 0].T  # [classes, recalls]
+    page = [
+        heading,
+        f"{len(matches.frames):,} images, {len(matches.true):,} true boxes and "
+        f"{len(matches.detected):,} detections. mAP50 is {100 * tide['ap_base']:.2f}. "
+        "Figures are in percent, at an IoU of 0.5, with boxes ranked by confidence.",
         "## Errors",
         "TIDE's six kinds (Bolya et al., 2020), at any score. Costs do not add up.",
+        error_table(tide).markdown(),
     ]
-    page.append(error_table(scored).markdown())
-
-    if best is not None:
-        f1 = 100 * scored.f1_curve()[3].max()
-        shown = math.floor(best * 1000) / 1000  # so that it keeps the same boxes
+    best = matches.best_threshold()
+    if threshold is None:
+        threshold = best or 0.0
+    if best is not None and len(matches.true):
+        error_plots.precision_recall(matches, curves, title, precision_recall)
+        error_plots.reliability(matches, title, reliability)
         page += [
             "## The threshold",
-            f"F1 is best, {f1:.2f}, at **{shown:g}**. The tables below use it.",
+            f"On these images F1 is best, {matches.at(best)['f1']:.2f}, at "
+            f"**{rounded_down(best)}**. The tables below use {rounded_down(threshold)}.",
+            f"![Precision and recall]({precision_recall.name})",
+            "Where scores are the IoU to expect, they lie on the diagonal.",
+            f"![Scores against IoU]({reliability.name})",
         ]
-        page.append(f"![Precision and recall]({curves.name})")
-        page += ["Where scores are the IoU to expect, they lie on the diagonal."]
-        page.append(f"![Scores against IoU]({reliability.name})")
-        error_plots.precision_recall(scored, title, curves)
-        error_plots.reliability(scored, title, reliability)
-
-    page += ["## By class", class_table(scored, threshold).markdown()]
-    page.append(f"![The confusion matrix]({confusion.name})")
-    error_plots.confusion(scored, threshold, title, confusion)
-    page += ["## Recall by size, crowdedness and view"]
-    page.append(recall_table([scored, *other_views], threshold).markdown())
-
-    cut_off = [frame.name for frame, cut in zip(scored.frames, scored.cut_off, strict=True) if cut]
-    page += ["## Outputs that were cut off", "None is marked so."]
-    if cut_off:
-        names = escape_markdown(" ".join(first_few(cut_off, 10).split()))
-        page[-1] = f"{len(cut_off):,} reached the length limit, which `--tiles` eases: {names}"
-    page += ["## The worst frames", *worst_frames(scored, threshold, worst)]
+    matrix = evaluation.confusion_matrix(max_det=MAX_BOXES, min_score=threshold)["matrix"]
+    error_plots.confusion(matches, matrix, title, confusion)
+    page += [
+        "## By class",
+        class_table(matches, curves, threshold).markdown(),
+        f"![The confusion matrix]({confusion.name})",
+        "## Recall by size and crowdedness",
+        recall_table(views, threshold).markdown(),
+        *cut_off_outputs(matches),
+        "## The worst frames",
+        *worst_frames(matches, threshold, worst),
+    ]
     write_text(folder / PAGE, "\n\n".join(page) + "\n")
-    return {"errors": scored.counts(), "best_threshold": best}
+    counts = {name: tide["counts"][key] for key, (name, _) in ERRORS.items()}
+    return {"errors": counts, "best_threshold": best}
 
 
 def write_runs_page(run: Run, epoch: int, dataset: Dataset) -> None:
@@ -178,6 +193,6 @@ def write_runs_page(run: Run, epoch: int, dataset: Dataset) -> None:
     views = []
     for view, frames in by_view(dataset.splits["val"]).items():
         detections = stored_predictions(run.checkpoint(epoch), dataset, "val", view)
-        views.append(Scored(frames, detections, dataset.classes))
-    title = f"{dataset.label} epoch {epoch}, val {views[0].frames[0].view}"
-    write_page(run.folder / "errors", title, *views)
+        views.append(Matches(frames, detections, dataset.classes))
+    where = split_and_view("val", views[0].frames[0].view)
+    write_page(run.folder / "errors", f"{dataset.label} epoch {epoch}, {where}", views)

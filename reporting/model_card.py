@@ -1,23 +1,39 @@
 """A checkpoint's README.md: what it detects, how it was made, how well it does, how to use it."""
 
+import json
+import re
 from pathlib import Path
 
 from config import non_default_settings
-from reporting.experiments import KINDS, leaks
+from reporting.errors import rounded_down
+from reporting.experiments import KINDS, leaks, model_name, split_and_view
 from reporting.tables import Table, escape_markdown
 from runtime.files import read_json, write_text
 from runtime.run_folder import Run
 
-HEAD = """---
-library_name: transformers
-pipeline_tag: object-detection
-tags: [florence-2, crossvl]
----"""
-USE = """```python
+# Microsoft's own weights, under any of their names on the hub.
+FLORENCE_2 = r"(microsoft|florence-community)/Florence-2-(base|large)(-ft)?"
+USE = """With CrossVL, which gives each box a score, and the boxes that the figures above are for:
+
+```python
 from crossvl.decode import Detector  # in a clone: from decode import Detector
 
 detector = Detector.from_pretrained("THIS_FOLDER")
 detections = detector(["street.jpg"])[0]
+```
+
+With transformers alone, which has no scores, NMS, tiles or limit to the class names:
+
+```python
+from PIL import Image
+from transformers import AutoProcessor, Florence2ForConditionalGeneration
+
+model = Florence2ForConditionalGeneration.from_pretrained("THIS_FOLDER")
+processor = AutoProcessor.from_pretrained("THIS_FOLDER")
+image = Image.open("street.jpg").convert("RGB")
+tokens = model.generate(**processor(text="<OD>", images=image, return_tensors="pt"))
+text = processor.batch_decode(tokens, skip_special_tokens=False)[0]
+print(processor.post_process_generation(text, task="<OD>", image_size=image.size))
 ```"""
 USE_A_FORK = """A fork trained it, and unmodified Florence-2 gives other boxes. In its clone:
 
@@ -37,13 +53,23 @@ def figures(checkpoint: Path) -> str:
             if file.is_file():
                 result = read_json(file)
                 means = [result[kind][key] for kind in KINDS for key in ("mAP", "mAP50")]
-                rows.append([f"{split} {view}", result["images"], *means])
-                notes += leaks({f"On {split} {view}": result})
+                rows.append([split_and_view(split, view), result["images"], *means])
+                notes += leaks({f"On {split_and_view(split, view)}": result})
     if not rows:
         return "It has not been scored."
     header = ["", "images", "paper mAP", "paper mAP50", "scored mAP", "scored mAP50"]
     legend = "In percent. `paper` gives every box the same score, and `scored` ranks by confidence."
     return "\n\n".join([Table(header, rows).markdown(), legend, *notes])
+
+
+def base_model(model: str) -> tuple[list[str], str]:
+    """Its lines of the hub's metadata, and a sentence on its licence."""
+    if model == "tiny":
+        return [], "none applies, since the tiny model has no pretrained weights"
+    metadata = [] if Path(model).is_absolute() else [f"base_model: {json.dumps(model)}"]
+    if re.fullmatch(FLORENCE_2, model):
+        return [*metadata, "license: mit"], "MIT"
+    return metadata, "see that model's card; Microsoft's own Florence-2 has the MIT licence"
 
 
 def write(run: Run, epoch: int) -> None:
@@ -52,23 +78,29 @@ def write(run: Run, epoch: int) -> None:
     settings = config["settings"]
     changed = non_default_settings(settings)
     changed.pop("model", None)
-    model = Path(settings["model"])
+    metadata, licence = base_model(settings["model"])
+    recorded = read_json(run.checkpoint(epoch) / "config.json")["crossvl"]
     facts = {
         "Classes": ", ".join(config["classes"]),
         "Data": ", ".join(Path(folder).name for folder in settings["data"]) or "drawn scenes",
-        "Started from": model.name if model.is_absolute() else settings["model"],
+        "Base model": model_name(settings["model"]),
+        "Its licence": licence,
         "Recipe": settings.get("recipe", "paper"),
         "Training": f"method {settings['method']}, seed {settings['seed']}, epoch {epoch} of "
         f"{settings['epochs']}, {config['steps']:,} steps in all at a rate of {settings['lr']:g}",
         "Input": f"{settings['image_size']} px, with --tiles {settings['tiles']}",
         "Other settings": ", ".join(f"{key}={value}" for key, value in changed.items()) or "none",
     }
+    if recorded.get("best_threshold") is not None:
+        best = rounded_down(recorded["best_threshold"])
+        facts["Best threshold"] = f'{best}, by F1 on validation; threshold="best" uses it'
     made = "fine-tuned with CrossVL" if epoch else "not fine-tuned, as scored by CrossVL"
     title = escape_markdown(f"{config['label']} Florence-2, {made}".strip())
     lines = [
         f"- **{key}:** {escape_markdown(' '.join(text.split()))}" for key, text in facts.items()
     ]
-    recorded = read_json(run.checkpoint(epoch) / "config.json")["crossvl"]
+    metadata += ["library_name: transformers", "pipeline_tag: image-text-to-text"]
+    head = "\n".join(["---", *metadata, "tags: [florence-2, crossvl, object-detection]", "---"])
     use = USE_A_FORK if recorded.get("fork") else USE
-    page = [HEAD, f"# {title}", "\n".join(lines), figures(run.checkpoint(epoch)), use]
+    page = [head, f"# {title}", "\n".join(lines), figures(run.checkpoint(epoch)), use]
     write_text(run.checkpoint(epoch) / "README.md", "\n\n".join(page) + "\n")

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import supervision as sv
-
-from readers.frames import Dataset, Frame, by_view
-from reporting import comparison, pictures, plots, results, significance
-from reporting.experiments import Experiment, stored_predictions
+from readers.frames import Dataset, by_view
+from reporting import comparison, plots, results, significance
+from reporting.errors import Matches
+from reporting.experiments import Experiment, model_name, split_and_view, stored_predictions
+from reporting.lineup import Study
 from reporting.significance import Comparison
-from reporting.study import Study
 from reporting.tables import Table, escape_markdown
 from runtime.cli import Problem
 from runtime.files import write_text
@@ -24,16 +24,19 @@ NOT_COMPARABLE = (
     "evaluation code all differ from theirs. MAVREC's test boxes are declared at 600×337, so its "
     "small and medium classes need not be validation's."
 )
+NEIGHBOURS = (
+    "Each experiment is set against its nearest neighbour: of those listed before it, the first "
+    "that differs from it in the fewest settings. `report.py --against NAME` chooses another."
+)
 INTERVALS = (
     "The first 95% interval and p are Welch's t-test over seeds: would other seeds agree? The "
     "second is a paired bootstrap of these very runs over frames, or over whole clips where there "
     "are clips: would other footage agree?"
 )
 ROUTING = (
-    "On validation, both views together: the mean gate weights, and the largest size of Pearson's "
-    "r between the object count and any pathway's complexity score or gate weight. A dash is a "
-    "value that does not vary. The text statistics have read the true boxes, so *text held* fixes "
-    "them at their mean."
+    "On validation, all views together: each pathway's mean gate weight, and Pearson's r between "
+    "the object count and its complexity score or gate weight. At a dash, r is undefined. The text "
+    "statistics have read the true boxes, so *controlling for the text* fixes them at their mean."
 )
 
 Logs = dict[Experiment, list[plots.Log]]  # one for each seed
@@ -61,7 +64,7 @@ class Page:
         if not table.rows:
             return
         self.paragraphs += [f"### {title}", caption, table.markdown()]
-        labelled = Table([self.study.label or "experiment", *table.header[1:]], table.rows)
+        labelled = replace(table, header=[self.study.label or "experiment", *table.header[1:]])
         write_text(self.folder / f"{self.prefix}{name}.tex", labelled.latex())
         write_text(self.folder / f"{self.prefix}{name}.csv", labelled.csv())
 
@@ -75,10 +78,12 @@ class Page:
         settings = study.experiments[0].settings
         source = ", ".join(Path(folder).name for folder in settings["data"])
         title = f"{study.label} {source or 'drawn scenes, not MAVREC'}".strip()
-        shared = study.shared | {"model": Path(settings["model"]).name}
+        shared = study.shared | {"model": model_name(study.shared["model"])}
         listed = ", ".join(f"{key}={value}" for key, value in shared.items())
         self.paragraphs.append("## " + escape_markdown(title))
-        self.paragraphs.append(escape_markdown(f"Settings: {listed}."))
+        self.paragraphs.append(
+            escape_markdown(f"Settings, unless a name says otherwise: {listed}.")
+        )
         for experiment in study.experiments:
             for leak in experiment.leaks():
                 self.paragraphs.append(escape_markdown(f"{study.names[experiment]}, on {leak}."))
@@ -91,10 +96,13 @@ class Page:
             )
 
     def add_tables(
-        self, other_detectors: dict[Path, dict[str, Any]], comparisons: list[Comparison]
+        self,
+        other_detectors: dict[Path, dict[str, Any]],
+        comparisons: list[Comparison],
+        against: Experiment | None,
     ) -> None:
         study = self.study
-        view = f"On the {study.view} view"
+        view = "On all images" if study.view == "main" else f"On the {study.view} view"
 
         caption = f"{view}, with every box given the same score. "
         caption += "Common classes are those with at least 10 boxes."
@@ -105,8 +113,9 @@ class Page:
             title = "Vision-only detectors, as the paper cites them"
             self.table("vision-only", title, NOT_COMPARABLE, results.vision_only())
         table = significance.as_table(comparisons, study)
-        title = "Against the baseline, and a fork against its parent"
-        self.table("significance", title, INTERVALS, table)
+        rule = f"Each is set against {study.names[against]}." if against else ""
+        caption = f"{escape_markdown(rule) or NEIGHBOURS} {INTERVALS}"
+        self.table("significance", "Is a difference real?", caption, table)
         verdicts = [escape_markdown(significance.verdict(each, study)) for each in comparisons]
         if verdicts:
             self.paragraphs.append("\n".join(f"- {verdict}" for verdict in verdicts))
@@ -119,13 +128,15 @@ class Page:
         for experiment in study.shown:
             by_seed[study.names[experiment]] = experiment.values(study.held_out, study.view)
         path = self.picture("seeds", "A dot for each seed, and a line at their mean.")
-        plots.seeds(by_seed, f"{study.label} {study.held_out} mAP, {study.view} view", path)
+        plots.seeds(
+            by_seed, f"{study.label} {split_and_view(study.held_out, study.view)} mAP", path
+        )
         caption = f"{view}. The paper's figures are for seed 123 alone."
         self.table("schedules", "The curriculum's schedule", caption, results.schedules(study))
         caption = "Validation chooses the epoch, and only that one is tested. Beside it is "
         caption += "what the mAP of common classes, which no single box can swing, would choose."
         self.table("selection", "Selection", caption, results.selection(study))
-        caption = f"{view}, on {study.held_out}."
+        caption = f"{view} of {study.held_out}, with every box given the same score."
         self.table("classes", "AP by class", caption, results.per_class(study))
         caption = f"{view}. Compare other detectors here."
         scored = results.scored(study, other_detectors)
@@ -171,39 +182,27 @@ class Page:
             path = self.picture(f"routing-{number}", caption)
             plots.routing_by_count(analyses[name][seed], f"{study.label} {name}, seed {seed}", path)
 
-    def add_detections(self, dataset: Dataset) -> None:
+    def add_detections(self, dataset: Dataset, comparisons: list[Comparison]) -> None:
         """The frames are chosen by the ground truth alone, never by which method looks better."""
         study = self.study
         frames = by_view(dataset.splits[study.held_out]).get(study.view, [])
-        frames = [frame for frame in frames if len(frame.boxes)]
-        busiest = sorted(frames, key=lambda frame: -len(frame.boxes))[:2]
+        busiest = sorted(range(len(frames)), key=lambda number: -len(frames[number].boxes))[:2]
         if not busiest:
             return
         compared = [each for each in study.main if each.method in ("baseline", "both")]
-        for fork in study.shown:
-            parent = study.parent_of(fork)
-            if parent:
-                compared += [each for each in (parent, fork) if each not in compared]
-        models: list[dict[str, sv.Detections]] = [{} for _ in busiest]
-        for experiment in compared[:MOST_PLOTTED] or study.experiments[:2]:
-            title = f"{study.names[experiment]}, seed {experiment.seeds[0]}"
-            for number, found in enumerate(self.stored_detections(experiment, busiest, dataset)):
-                models[number][title] = found
+        for each in comparisons:
+            if each.experiment.settings.get("tag"):
+                compared += [each.other, each.experiment]
+        models = {}
+        for experiment in list(dict.fromkeys(compared))[:MOST_PLOTTED] or study.experiments[:2]:
+            found = stored_predictions(
+                experiment.checkpoints[0], dataset, study.held_out, study.view
+            )
+            shown = [frames[number] for number in busiest], [found[number] for number in busiest]
+            title = f"{study.label} {study.names[experiment]}, seed {experiment.seeds[0]}".strip()
+            models[title] = Matches(*shown, dataset.classes)
 
-        rows = []
-        for frame, its_models in zip(busiest, models, strict=True):
-            rows.append(comparison.panels(frame, its_models, study.label))
+        rows = [comparison.panels(models, row, threshold=0) for row in range(len(busiest))]
         self.paragraphs.append("### Detections")
-        caption = f"The {study.held_out} frames with the most objects. "
-        caption += "Green is correct, red is wrong, and white is missed."
-        pictures.save(pictures.grid(rows), self.picture("detections", caption))
-
-    def stored_detections(
-        self, experiment: Experiment, frames: Sequence[Frame], dataset: Dataset
-    ) -> list[sv.Detections]:
-        """The first seed's predictions on some frames of the study's held-out view."""
-        split, view = self.study.held_out, self.study.view
-        everything = by_view(dataset.splits[split])[view]
-        detections = stored_predictions(experiment.checkpoints[0], dataset, split, view)
-        by_frame = dict(zip(map(id, everything), detections, strict=True))
-        return [by_frame[id(frame)] for frame in frames]
+        caption = f"The {study.held_out} frames with the most objects."
+        comparison.save(rows, self.picture("detections", caption))

@@ -1,6 +1,7 @@
 """Frames with their boxes drawn on, and sheets of them."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,17 @@ COLUMNS = 4  # panels across a sheet
 MOST_LABELS = 15  # in a panel; more would hide the picture
 
 
+def colour_of(label: int) -> tuple[int, int, int]:
+    return sv.ColorPalette.DEFAULT.by_idx(label).as_rgb()
+
+
 def annotate(image: Image.Image, found: sv.Detections, labels: Sequence[str] | None) -> Image.Image:
     """Draw boxes, coloured by class, and their labels onto the RGB image itself: supervision's
     annotators would hold several copies of a large photo."""
     scale = max(image.size) / 1000
     pen = ImageDraw.Draw(image)
     boxes = found.xyxy.round().tolist()
-    palette = sv.ColorPalette.DEFAULT
-    colours = [palette.by_idx(label).as_rgb() for label in np.asarray(found.class_id)]
+    colours = [colour_of(label) for label in np.asarray(found.class_id)]
     for box, colour in zip(boxes, colours, strict=True):
         pen.rectangle(box, outline=colour, width=max(2, round(2 * scale)))
     for label, box, colour in zip(labels or [], boxes, colours, strict=False):
@@ -78,6 +82,21 @@ def grid(rows: Sequence[Sequence[Image.Image]], gap: int = 6) -> Image.Image:
     return page
 
 
+def with_key(picture: Image.Image, colours: Mapping[str, Any]) -> Image.Image:
+    """Below it, what each colour means."""
+    across = max(1, picture.width // 160)
+    height = picture.height + 24 * math.ceil(len(colours) / across)
+    page = Image.new("RGB", (picture.width, height), "white")
+    page.paste(picture)
+    pen = ImageDraw.Draw(page)
+    for number, (meaning, colour) in enumerate(colours.items()):
+        x, y = 6 + 160 * (number % across), picture.height + 24 * (number // across)
+        pen.rectangle([x, y + 2, x + 14, y + 16], fill=colour, outline="black")
+        text, font = drawable(meaning[:18], 14)
+        pen.text((x + 20, y), text, "black", font)
+    return page
+
+
 def sheet(
     frames: Sequence[Frame],
     detections: Sequence[sv.Detections],
@@ -91,7 +110,9 @@ def sheet(
         name = frame.path.name[-24:] if label else frame.path.name[-32:]
         title = f"{label} {frame.view}: {name}".strip()
         rows.setdefault(frame.view, []).append(panel(frame, found, classes, title))
-    return grid([rows[view] for view in sorted(rows, reverse=True)])
+    labels = np.unique(np.concatenate([np.asarray(found.class_id) for found in detections]))
+    key = {classes[label]: colour_of(label) for label in labels.tolist()}
+    return with_key(grid([rows[view] for view in sorted(rows, reverse=True)]), key)
 
 
 def save(picture: Image.Image, path: Path, **options: Any) -> None:

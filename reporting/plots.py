@@ -14,22 +14,31 @@ from reporting.routing_analysis import TEXTS, correlation
 from runtime.files import atomic_write
 
 matplotlib.rcParams["text.parse_math"] = False  # names stay text
+matplotlib.rcParams["pdf.fonttype"] = 42  # publishers refuse the default, Type 3
 matplotlib.rcParams["axes.spines.top"] = False
 matplotlib.rcParams["axes.spines.right"] = False
 
+LEGEND: dict[str, Any] = {"frameon": False, "fontsize": 8, "columnspacing": 1}
 POINTS = 60  # in a smoothed curve
 Log = Sequence[dict[str, Any]]
 
 
 def canvas(title: str, rows: int, columns: int, **options: Any) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(max(3.6 * columns, 7), 2.7 * rows + 0.7), layout="constrained")
+    figure = Figure(figsize=(max(3.6 * columns, 7), 3.2 * rows + 0.5), layout="constrained")
     figure.suptitle(for_plots(title))
     return figure, figure.subplots(rows, columns, squeeze=False, **options)
 
 
+def legend_below(axes: Any, columns: int = 3) -> None:
+    """Outside the axes, where it hides no curve."""
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.22), ncols=columns, **LEGEND)
+
+
 def save(figure: Figure, path: Path) -> None:
-    with atomic_write(path) as scratch:
-        figure.savefig(scratch, format="png", dpi=100)
+    """As a PNG for the page, and beside it as a PDF for a paper."""
+    for kind in ("png", "pdf"):
+        with atomic_write(path.with_suffix(f".{kind}")) as scratch:
+            figure.savefig(scratch, format=kind, dpi=100)
 
 
 def smooth(log: Log, key: str, view: str | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -50,30 +59,32 @@ def smooth(log: Log, key: str, view: str | None = None) -> tuple[np.ndarray, np.
 
 def training(logs: Mapping[str, Sequence[Log]], title: str, path: Path) -> None:
     """`logs` holds each experiment's logs, one for each seed."""
-    figure, grid = canvas(f"{title} Training, with a line for each seed", 2, 2)
-    loss, validation, accuracy, pairs = grid.flat
+    paired = [name for name, seeds in logs.items() if any(line.get("p_pair") for line in seeds[0])]
+    title = f"{title} Training, with a line for each seed"
+    figure, grid = canvas(title, 2, 2) if paired else canvas(title, 1, 3)
+    loss, validation, accuracy = grid.flat[:3]
+    lines = []
     for number, (name, seeds) in enumerate(logs.items()):
         style = {"color": f"C{number}", "linewidth": 1}
         for log in seeds:
-            loss.plot(*smooth(log, "detection"), label=name if log is seeds[0] else None, **style)
+            (curve,) = loss.plot(*smooth(log, "detection"), **style)
             watched = [line["watch"] for line in log if "watch" in line]
             steps = [watch["after_step"] for watch in watched]
             validation.plot(steps, [watch["val_loss"] for watch in watched], marker=".", **style)
             first_view = [next(iter(watch["mAP"].values()), None) for watch in watched]
             accuracy.plot([watch["epoch"] for watch in watched], first_view, marker=".", **style)
-        if any(line.get("p_pair") for line in seeds[0]):
-            marker = "ox"[number % 2]
+        lines.append(curve)
+        if name in paired:
+            pairs = grid[1, 1]
             pairs.plot(*smooth(seeds[0], "p_pair"), **style)
-            pairs.plot(*smooth(seeds[0], "pair_share"), marker, label=name, markersize=3, **style)
+            pairs.plot(*smooth(seeds[0], "pair_share"), "ox"[number % 2], markersize=3, **style)
+            pairs.set(xlabel="step", title="p_pair (line), share of pairs (marks)")
 
     loss.set(xlabel="step", title="detection loss")
     validation.set(xlabel="step", title="validation loss (watched subset)")
     accuracy.set(xlabel="epoch", title="validation mAP (watched subset)")
     accuracy.xaxis.set_major_locator(MaxNLocator(integer=True))
-    pairs.set(xlabel="step", title="p_pair (line), share of pairs (marks)")
-    for axes in (loss, pairs):
-        if axes.lines:
-            axes.legend(frameon=False, fontsize=8)
+    figure.legend(lines, map(for_plots, logs), loc="outside lower center", ncols=4, **LEGEND)
     save(figure, path)
 
 
@@ -87,7 +98,7 @@ def seeds(values: Mapping[str, Sequence[float | None]], title: str, path: Path) 
             nudges = 0.06 * (np.arange(len(known)) - (len(known) - 1) / 2)
             axes.scatter(place + nudges, known, color=f"C{place}", zorder=3)
             axes.hlines(np.mean(known), place - 0.25, place + 0.25, color="black")
-    axes.set_xticks(range(len(values)), list(map(for_plots, values)))
+    axes.set_xticks(range(len(values)), [for_plots(name).replace(", ", "\n") for name in values])
     axes.set(ylabel="mAP", xlim=(-0.5, len(values) - 0.5))
     save(figure, path)
 
@@ -107,14 +118,15 @@ def routing_over_training(
             steps, values = smooth(log, "routing", view)
             for pathway, curve in zip(pathways, values.T, strict=True):
                 colour = colours.setdefault(pathway, f"C{len(colours)}")
-                legend[f"{pathway}, {view}"] = weights.plot(steps, curve, dashes, color=colour)[0]
+                label = pathway if view == "main" else f"{pathway}, {view}"
+                legend[label] = weights.plot(steps, curve, dashes, color=colour)[0]
         weights.set(title=name, ylim=(-0.03, 1.03))
         spread.plot(*smooth(log, "aligned_spread"), color="black")
         spread.set(xlabel="step")
 
     grid[0, 0].set_ylabel("mean gate weight")
     grid[1, 0].set(ylabel="spread of aligned vectors", ylim=(0, None))
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=3, **LEGEND)
     save(figure, path)
 
 
@@ -125,9 +137,9 @@ def routing_by_count(analysis: dict[str, Any], title: str, path: Path) -> None:
         for column, text in enumerate(TEXTS):
             scores, weights = grid[row, column], grid[row, len(TEXTS) + column]
             scatter_by_count(scores, analysis, text, "complexity", view)
-            scores.set(title=f"complexity score, {text}")
+            scores.set(title=f"complexity score\n{TEXTS[text]}")
             scatter_by_count(weights, analysis, text, "weights", view)
-            weights.set(title=f"gate weight, {text}")
+            weights.set(title=f"gate weight\n{TEXTS[text]}")
     save(figure, path)
 
 
@@ -137,9 +149,10 @@ def scatter_by_count(axes: Any, analysis: dict[str, Any], text: str, key: str, v
     values = np.array(analysis[text][key])[in_view]
     for number, pathway in enumerate(analysis["pathways"]):
         r = correlation(analysis, text, key, number, view)
-        label = f"{pathway}: no r" if r is None else f"{pathway}: r = {r:+.2f}"
+        label = f"{pathway}: r is undefined" if r is None else f"{pathway}: r = {r:+.2f}"
         nudge = 0.12 * (number - 1)  # so that the pathways do not hide each other
         axes.scatter(objects + nudge, values[:, number], s=8, alpha=0.6, label=label)
-    axes.set(xlabel=f"objects in the {view} image", ylim=(-0.05, 1.45), yticks=[0, 0.5, 1])
+    image = "image" if view == "main" else f"{view} image"
+    axes.set(xlabel=f"objects in the {image}", ylim=(-0.05, 1.05), yticks=[0, 0.5, 1])
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.legend(frameon=False, fontsize=8, loc="upper left", labelspacing=0.2)
+    legend_below(axes, columns=2)

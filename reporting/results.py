@@ -9,8 +9,8 @@ import numpy as np
 
 from reporting import paper
 from reporting.experiments import Experiment, Mean
+from reporting.lineup import Study
 from reporting.routing_analysis import TEXTS, correlation
-from reporting.study import Study
 from reporting.tables import Table
 
 Row = dict[str, Any]
@@ -36,7 +36,9 @@ def accuracy(study: Study, experiments: Sequence[Experiment]) -> Table:
         for split in study.splits:
             row[f"{split} mAP, common classes"] = experiment.mean(split, study.view, "mAP_common")
         rows.append(row)
-    return Table.of(rows)
+    table = Table.of(rows)
+    table.for_paper = [f"{split} {key}" for split in study.splits for key in ("mAP", "mAP50")]
+    return table
 
 
 def scored(study: Study, other_detectors: dict[Path, dict[str, Any]]) -> Table:
@@ -58,7 +60,9 @@ def scored(study: Study, other_detectors: dict[Path, dict[str, Any]]) -> Table:
             row = theirs.setdefault(name, {"": name})
             for key in keys:
                 row[f"{its_split} {key}"] = result["scored"][key]
-    return Table.of([*rows, *theirs.values()])
+    table = Table.of([*rows, *theirs.values()])
+    table.for_paper = table.header[2:]
+    return table
 
 
 def split_scored_on(study: Study, result: dict[str, Any]) -> str | None:
@@ -170,26 +174,17 @@ def vision_only() -> Table:
 
 
 def routing(analyses: dict[str, dict[int, dict[str, Any]]]) -> Table:
-    """A row for each seed: which pathway wins is a matter of the seed, and a mean would hide it."""
+    """Seeds stay apart: which pathway wins is a matter of the seed, and a mean would hide it."""
     rows = []
     for name, by_seed in analyses.items():
         for seed, analysis in by_seed.items():
             trained = analysis["as trained"]
-            means = zip(analysis["pathways"], np.mean(trained["weights"], axis=0), strict=True)
-            weights = ", ".join(f"{pathway} {mean:.2f}" for pathway, mean in means)
-            row: Row = {"": name, "seed": seed, "gate weights": weights}
-            for text in TEXTS:
-                row[f"score r, {text}"] = strongest_correlation(analysis, text, "complexity")
-                row[f"gate r, {text}"] = strongest_correlation(analysis, text, "weights")
-            row["aligned spread"] = f"{trained['aligned_spread']:.2g}"
-            rows.append(row)
+            for number, pathway in enumerate(analysis["pathways"]):
+                row: Row = {"": name, "seed": seed, "pathway": pathway}
+                row["gate weight"] = np.mean(trained["weights"], axis=0)[number].item()
+                for text, heading in TEXTS.items():
+                    for what, key in (("score", "complexity"), ("gate", "weights")):
+                        row[f"{what} r, {heading}"] = correlation(analysis, text, key, number, None)
+                row["aligned spread"] = f"{trained['aligned_spread']:.2g}"
+                rows.append(row)
     return Table.of(rows)
-
-
-def strongest_correlation(analysis: dict[str, Any], text: str, key: str) -> float | None:
-    sizes = []
-    for pathway in range(len(analysis["pathways"])):
-        r = correlation(analysis, text, key, pathway, None)
-        if r is not None:
-            sizes.append(abs(r))
-    return max(sizes, default=None)

@@ -24,7 +24,7 @@ from runtime.code_hash import CODE_HASH
 from runtime.files import read_json, write_json
 from runtime.run_folder import Run
 
-TEXTS = ("as trained", "text held")
+TEXTS = {"as trained": "as trained", "text held": "controlling for the text"}  # key -> heading
 
 
 def analysis_file(run: Run) -> Path:

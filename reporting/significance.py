@@ -1,4 +1,4 @@
-"""Is a gain real? Against the luck of the seeds, and against the luck of the frames."""
+"""Is a gain real? An interval over the seeds, and a bootstrap interval over the frames."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -11,7 +11,7 @@ from readers.clips import clips_of
 from readers.frames import Dataset, by_view
 from reporting import bootstrap
 from reporting.experiments import Experiment, stored_predictions
-from reporting.study import Study
+from reporting.lineup import Study, differences
 from reporting.tables import Table
 
 Interval = tuple[float, float]
@@ -20,7 +20,7 @@ Interval = tuple[float, float]
 @dataclass
 class Comparison:
     experiment: Experiment
-    baseline: Experiment
+    other: Experiment
     gain: float
     p: float | None = None
     over_seeds: Interval | None = None
@@ -28,11 +28,11 @@ class Comparison:
     unit: str = "frames"
 
 
-def compare(experiment: Experiment, baseline: Experiment, study: Study) -> Comparison:
+def compare(experiment: Experiment, other: Experiment, study: Study) -> Comparison:
     """With Welch's t-test over seeds."""
     ours = np.array(experiment.values(study.held_out, study.view), dtype=float)
-    theirs = np.array(baseline.values(study.held_out, study.view), dtype=float)
-    comparison = Comparison(experiment, baseline, float(ours.mean() - theirs.mean()))
+    theirs = np.array(other.values(study.held_out, study.view), dtype=float)
+    comparison = Comparison(experiment, other, float(ours.mean() - theirs.mean()))
     if min(len(ours), len(theirs)) > 1 and (ours.std() or theirs.std()):
         test = stats.ttest_ind(ours, theirs, equal_var=False)
         low, high = test.confidence_interval()
@@ -40,12 +40,12 @@ def compare(experiment: Experiment, baseline: Experiment, study: Study) -> Compa
     return comparison
 
 
-def against_baselines(study: Study) -> list[Comparison]:
+def compare_all(study: Study, against: Experiment | None) -> list[Comparison]:
     comparisons = []
     for experiment in study.experiments:
-        for other in dict.fromkeys([study.baseline_of(experiment), study.parent_of(experiment)]):
-            if other:
-                comparisons.append(compare(experiment, other, study))
+        other = against or study.neighbour_of(experiment)
+        if other and other is not experiment:
+            comparisons.append(compare(experiment, other, study))
     return comparisons
 
 
@@ -63,11 +63,11 @@ def add_bootstrap(comparisons: list[Comparison], study: Study, dataset: Dataset)
         seeds = []
         for checkpoint in experiment.checkpoints:
             detections = stored_predictions(checkpoint, dataset, split, view)
-            seeds.append(bootstrap.weighted_maps(frames, detections, weights))
+            seeds.append(bootstrap.weighted_maps(frames, detections, len(dataset.classes), weights))
         return np.mean(seeds, axis=0)
 
     for comparison in comparisons:
-        gains = mean_maps(comparison.experiment) - mean_maps(comparison.baseline)
+        gains = mean_maps(comparison.experiment) - mean_maps(comparison.other)
         comparison.over_frames = bootstrap.interval(gains, count)
         comparison.unit = "frames" if count == len(frames) else "clips"
 
@@ -77,8 +77,9 @@ def as_table(comparisons: list[Comparison], study: Study) -> Table:
     for each in comparisons:
         row: dict[str, Any] = {
             "": study.names[each.experiment],
-            "against": study.names[each.baseline],
-            "seeds of each": f"{len(each.experiment.seeds)}, {len(each.baseline.seeds)}",
+            "against": study.names[each.other],
+            "differences": "; ".join(differences(each.experiment, each.other)),
+            "seeds of each": f"{len(each.experiment.seeds)}, {len(each.other.seeds)}",
             f"{study.held_out} mAP gain": each.gain,
         }
         row["95% low"], row["95% high"] = each.over_seeds or (None, None)
@@ -90,23 +91,14 @@ def as_table(comparisons: list[Comparison], study: Study) -> Table:
 
 def verdict(comparison: Comparison, study: Study) -> str:
     """What the two intervals support, in a sentence."""
-    beyond, within, untested = [], [], []
+    clauses, is_real = [], True
     intervals = {"seeds": comparison.over_seeds, comparison.unit: comparison.over_frames}
-    for luck, interval in intervals.items():
-        if interval is None:
-            untested.append(luck)
-        elif interval[0] <= 0 <= interval[1]:
-            within.append(luck)
-        else:
-            beyond.append(luck)
-
-    clauses = []
-    if beyond:
-        clauses.append(f"is beyond the luck of the {' and of the '.join(beyond)}")
-    if within:
-        clauses.append(f"could be the luck of the {' or of the '.join(within)}")
-    if untested:
-        clauses.append(f"is untested over {' and '.join(untested)}")
-    ours, theirs = study.names[comparison.experiment], study.names[comparison.baseline]
-    shown = "so it is not shown to be real" if within or untested else "so it is likely real"
-    return f"{ours} against {theirs}: {comparison.gain:+.2f} mAP {' and '.join(clauses)}, {shown}."
+    for unit, interval in intervals.items():
+        includes_zero = interval is None or interval[0] <= 0 <= interval[1]
+        verb = "includes 0" if includes_zero else "excludes 0"
+        clauses.append(f"over {unit} {verb if interval else 'is unknown'}")
+        is_real = is_real and not includes_zero
+    ours, theirs = study.names[comparison.experiment], study.names[comparison.other]
+    gain = f"{ours} against {theirs}: {comparison.gain:+.2f} mAP"
+    conclusion = "likely real" if is_real else "not shown to be real"
+    return f"{gain} is {conclusion}. The interval {', and the one '.join(clauses)}."

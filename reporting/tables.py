@@ -13,9 +13,11 @@ from runtime.cli import two_decimals
 LATEX_ESCAPES = str.maketrans({
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
     "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$",
+    "→": r"$\to$",
     "[": "{[}", "]": "{]}", "{": r"\{", "}": r"\}",
     "&": r"\&", "%": r"\%", "$": r"\$", "#": r"\#", "_": r"\_",
 })  # fmt: skip
+PAGE_WIDTH = 72  # characters of a table, with two between columns, in 345 pt at a size of 10
 # An underscore inside a word means nothing to Markdown.
 MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|$&~]|(?<![^\W_])_|_(?![^\W_])")
 
@@ -38,10 +40,18 @@ def escape_formula(cell: Any) -> Any:
     return cell
 
 
+def best_rows(cells: Sequence[Any]) -> list[int]:
+    """Those with the highest figure, if there are several to compare."""
+    values = [cell.mean if isinstance(cell, Mean) else cell for cell in cells]
+    known = [value for value in values if value is not None]
+    return [row for row, value in enumerate(values) if len(known) > 1 and value == max(known)]
+
+
 @dataclass
 class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[Any]]
+    for_paper: Sequence[str] = ()  # if given, LaTeX has only these figures, with the best in bold
 
     @classmethod
     def of(cls, rows: Sequence[dict[str, Any]]) -> "Table":
@@ -57,14 +67,24 @@ class Table:
         return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
     def latex(self) -> str:
-        """Needs the booktabs package."""
-        lines = []
-        for row in (self.header, *self.rows):
-            cells = [text(cell).translate(LATEX_ESCAPES) for cell in row]
-            lines.append(" & ".join(cells) + r" \\")
-        begin = r"\begin{tabular}{l" + "r" * (len(self.header) - 1) + "}"
-        head = [begin, r"\toprule", lines[0], r"\midrule"]
-        return "\n".join([*head, *lines[1:], r"\bottomrule", r"\end{tabular}", ""])
+        """Needs booktabs. One that is wider than a page is scaled down, which needs graphicx."""
+        columns: list[list[str]] = []
+        width = 0
+        for heading, *cells in zip(self.header, *self.rows, strict=True):
+            if columns and self.for_paper and heading not in self.for_paper:
+                continue
+            texts = [text(cell) for cell in (heading, *cells)]
+            width += max(map(len, texts)) + 2
+            texts = [each.translate(LATEX_ESCAPES) for each in texts]
+            for row in best_rows(cells) if heading in self.for_paper else []:
+                texts[1 + row] = rf"\textbf{{{texts[1 + row]}}}"
+            columns.append(texts)
+        head, *body = (" & ".join(row) + r" \\" for row in zip(*columns, strict=True))
+        begin = r"\begin{tabular}{l" + "r" * (len(columns) - 1) + "}"
+        lines = [begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
+        if width > PAGE_WIDTH:
+            lines = [r"\resizebox{\linewidth}{!}{%", *lines, "}"]
+        return "\n".join(lines) + "\n"
 
     def csv(self) -> str:
         """Numbers at full precision, and a deviation in a column of its own."""

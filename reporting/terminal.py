@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from reporting import diagnosis
-from reporting.experiments import FIGURES, KINDS, leaks
+from reporting.errors import rounded_down
+from reporting.experiments import FIGURES, KINDS, cut_off_causes, leaks, split_and_view
 from runtime.cli import first_few, say, table, two_decimals
 from runtime.files import read_json
 from runtime.parallel import WORLD_SIZE
@@ -57,32 +58,49 @@ def score_notes(results: Results) -> list[str]:
     notes = []
     for name, result in results.items():
         notes += [f"note: {line}" for line in leaks({name: result})]
-        if result.get("cut_off"):
-            share = f"{result['cut_off']} of {result['images']}"
-            notes.append(f"note: {name}: {share} outputs were cut off at the length limit")
-        if "unmatched" in result:
-            unmatched = result["unmatched"]
-            note = f"note: {name}: {unmatched['boxes']:,} boxes had names that match no class"
-            examples = [ascii(each[:30]) for each in unmatched["commonest"]][:3]
-            if examples:
-                note += f", such as {first_few(examples)}"
-            notes.append(note)
-        if "mAP_uncapped" in result["paper"]:
-            uncapped = [f"{two_decimals(result[kind]['mAP_uncapped'])} ({kind})" for kind in KINDS]
+        for cause in cut_off_causes(result.get("cut_off", 0), len(result.get("looping_ids", []))):
+            notes.append(f"note: {name}: of {result['images']:,} outputs, {cause}")
+        unmatched = result.get("unmatched", {})
+        if unmatched.get("boxes"):
+            examples = first_few([ascii(each[:30]) for each in unmatched["commonest"]][:3])
+            note = f"{unmatched['boxes']:,} boxes had names that match no class, such as {examples}"
+            notes.append(f"note: {name}: {note}")
+        capped = [two_decimals(result[kind]["mAP"]) for kind in KINDS]
+        uncapped = [two_decimals(result[kind].get("mAP_uncapped")) for kind in KINDS]
+        if "mAP_uncapped" in result["paper"] and uncapped != capped:
             cap = "COCO counts 100 boxes of a class in an image, and some have more"
-            notes.append(f"note: {name}: {cap}; with all, mAP is {' and '.join(uncapped)}")
+            figures = f"{uncapped[0]} (paper) and {uncapped[1]} (scored)"
+            notes.append(f"note: {name}: {cap}; with all, mAP is {figures}")
     return notes
 
 
+def threshold_lines(result: dict[str, Any]) -> list[str]:
+    lines = []
+    if result.get("best_threshold") is not None and result.get("split", "val") == "val":
+        where = "on validation" if "split" in result else "on these images"
+        lines.append(
+            f"best threshold (highest F1 {where}): {rounded_down(result['best_threshold'])}"
+        )
+    if "threshold" in result:
+        figures = [f"{key} {two_decimals(result[key])}" for key in ("precision", "recall", "f1")]
+        where = f"at threshold {rounded_down(result['threshold'])} and IoU 0.5"
+        lines.append(f"{where}: {', '.join(figures)} (mAP counts the boxes of any score)")
+    return lines
+
+
 def one_score(name: str, result: dict[str, Any]) -> str:
-    per_class = []
-    for class_name, value in result["paper"]["per_class"].items():
-        per_class.append(f"{class_name} {two_decimals(value)} ({result['boxes'][class_name]:,})")
-    common = two_decimals(result["paper"]["mAP_common"])
-    lines = [score_table({name: result})]
-    lines.append(f"paper mAP by class (and its boxes): {', '.join(per_class)}")
-    lines.append(f"paper mAP over the classes with at least 10 boxes: {common}")
-    return "\n".join(lines)
+    rows = [["class", "boxes", "paper AP", "paper AP50", "scored AP", "scored AP50"]]
+    for class_name, boxes in result["boxes"].items():
+        row = [class_name, f"{boxes:,}"]
+        for kind in KINDS:
+            row.append(two_decimals(result[kind]["per_class"][class_name]))
+            row.append(two_decimals(result[kind]["per_class_50"][class_name]))
+        rows.append(row)
+    lines = [score_table({name: result}), "", table(rows)]
+    if result["paper"]["mAP_common"] not in (None, result["paper"]["mAP"]):
+        common = [f"{two_decimals(result[kind]['mAP_common'])} ({kind})" for kind in KINDS]
+        lines.append(f"mAP over the classes with at least 10 boxes: {' and '.join(common)}")
+    return "\n".join(lines + threshold_lines(result))
 
 
 def run_result(run: Run) -> str:
@@ -90,7 +108,7 @@ def run_result(run: Run) -> str:
     scores = {}
     for split in result["gap"]:
         for view, figures in result[split].items():
-            scores[f"{split} {view}"] = figures
+            scores[split_and_view(split, view)] = figures
     candidates = []
     for epoch, value in result["candidates"].items():
         candidates.append(f"epoch {epoch}: {two_decimals(value)}")
@@ -100,6 +118,7 @@ def run_result(run: Run) -> str:
     for split, gap in result["gap"].items():
         if gap is not None:
             lines.append(f"{split} gap, ground - aerial: {gap:+.2f} mAP")
+    lines += threshold_lines(next(iter(scores.values())))
     if "test" not in result:
         lines.append("note: no test split was read, so these are the figures that chose the epoch")
     lines += score_notes(scores)
@@ -115,8 +134,9 @@ def experiment_summary(summary: dict[str, Any]) -> str:
     for split, gap in summary["gap"].items():
         for view, means in summary[split].items():
             shown = means["paper"]["mAP"], means["paper"]["mAP50"], means["scored"]["mAP"]
-            rows.append([f"{split} {view}", *map(str, shown)])
-        rows.append([f"{split} gap", str(gap), "", ""])
+            rows.append([split_and_view(split, view), *map(str, shown)])
+        if gap.n:
+            rows.append([f"{split} gap", str(gap), "", ""])
     chosen = []
     for run, epoch in zip(summary["runs"], summary["epochs"], strict=True):
         chosen.append(f"{run} (epoch {epoch})")

@@ -76,7 +76,7 @@ def writing(folder: Path, net: Any) -> Iterator[Path]:
     with atomic_write(folder) as scratch, quiet_transformers(), torch.random.fork_rng(devices=[]):
         yield scratch
         begin_once(scratch)
-        mark(scratch, fork=True)
+        record(scratch, fork=True, code_hash=CODE_HASH)
         trained = probe.run(net)  # first, so that no work of a first call counts in the others
         again = type(net).load(scratch, net.florence.device)
         has_its_layers = names_of(again) == names_of(net)
@@ -86,7 +86,7 @@ def writing(folder: Path, net: Any) -> Iterator[Path]:
             advice = "make every layer, buffer and hook in CrossVL.__init__"
             raise Problem(f"{folder}: it would load as another network than was trained; {advice}")
         if probe.is_stock(loaded, scratch, net.florence.device):
-            mark(scratch, fork=False)
+            record(scratch, fork=False)
 
 
 def begin_once(folder: Path) -> None:
@@ -97,9 +97,10 @@ def begin_once(folder: Path) -> None:
     write_json(folder / "generation_config.json", rules | settings, indent=2)
 
 
-def mark(folder: Path, fork: bool) -> None:
+def record(folder: Path, **facts: Any) -> None:
+    """In the `crossvl` section of a checkpoint's config.json."""
     config = read_json(folder / "config.json")
-    config.setdefault("crossvl", {}).update(fork=fork, code_hash=CODE_HASH)
+    config.setdefault("crossvl", {}).update(facts)
     write_json(folder / "config.json", config, indent=2)
 
 

@@ -24,7 +24,7 @@ from runtime.parallel import broadcast, copy_to_cpu
 FORMAT = 2
 SCORE_FILES = re.compile(r"((val|test)-(aerial|ground|main)(\.predictions)?|routing)\.json")
 WRITER = ThreadPoolExecutor(1)
-LIBRARIES = ("torch", "transformers", "supervision", "pycocotools", "numpy", "pillow")
+LIBRARIES = ("torch", "transformers", "supervision", "pycocotools", "hotcoco", "numpy", "pillow")
 
 
 def shapes(weights: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
@@ -104,7 +104,8 @@ class Run:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The operating system holds the lock, so a job that is killed gives it up."""
+        """The operating system holds the lock, so a job that is killed gives it up. On a disk
+        with no such locks the file itself is the lock, and it can outlive a job on another node."""
         lock = FileLock(self.folder / ".lock", timeout=0)
         if MAIN_PROCESS:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -112,7 +113,8 @@ class Run:
                 lock.acquire()
             except Timeout:
                 cause = "another job is writing this run; wait, or give --out"
-                raise Problem(f"{self.folder}: {cause}") from None
+                advice = f"If that job was killed, delete {lock.lock_file}"
+                raise Problem(f"{self.folder}: {cause}. {advice}") from None
         try:
             yield
         finally:

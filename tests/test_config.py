@@ -93,3 +93,10 @@ def test_a_tag_shows_in_the_folders_name():
     assert run_path(read_config(["--tag", "peak"])).as_posix() == "runs/demo/both-42-tag=peak"
     long = run_path(read_config(["--tag", "峰_2", "--data", "x", "--model", "a/" + "b" * 200]))
     assert long.name.startswith("both-42-tag=峰_2-model=bbb")
+
+
+def test_a_limit_makes_a_quick_trial_and_a_run_that_has_begun_keeps_its_length(tmp_path):
+    flags = ["--recipe", "strong", "--limit", "4", "--out", str(tmp_path)]
+    assert read_config(flags).min_steps == 0 and read_config([*flags, "--min-steps", "9"]).min_steps == 9
+    (tmp_path / "config.json").write_text('{"format": 2, "settings": {"min_steps": 8000}}')
+    assert read_config(flags).min_steps == 8000

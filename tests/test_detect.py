@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 import weakref
+from unittest.mock import Mock
 
 import av
 import numpy as np
@@ -153,7 +154,7 @@ def test_a_video_that_could_not_be_written_fails_and_keeps_its_boxes(run, tmp_pa
     with sv.VideoSink(str(tmp_path / "a.mp4"), sv.VideoInfo(64, 64, 10)) as sink:
         for shade in range(3):
             sink.write_frame(np.full((64, 64, 3), shade, dtype=np.uint8))
-    monkeypatch.setattr(sv.VideoSink, "write_frame", lambda *_: None)  # as OpenCV does on a full disk
+    monkeypatch.setattr("av.VideoFrame", Mock(**{"from_ndarray.side_effect": OSError("No space left on device")}))
     with pytest.raises(SystemExit, match="1"):
         detect(run, tmp_path / "a.mp4", tmp_path / "out")
     assert "could not be written" in capsys.readouterr().err
@@ -264,3 +265,13 @@ def test_a_video_is_whatever_the_decoder_opens(run, tmp_path):
     assert [record["file"] for record in detect(run, folder, tmp_path / "all")] == sorted(["a.ts", "b.dav", "c"] * 3)
     assert len(detect(run, folder / "b.dav", tmp_path / "video")) == 3
     assert "frame" not in detect(run, folder / "still.ppm", tmp_path / "still")[0]
+
+
+def test_an_annotated_video_is_in_h264(run, tmp_path):
+    with sv.VideoSink(str(tmp_path / "a.mp4"), sv.VideoInfo(64, 64, 10)) as sink:
+        for shade in range(3):
+            sink.write_frame(np.full((64, 64, 3), shade, dtype=np.uint8))
+    detect(run, tmp_path / "a.mp4", tmp_path / "out")
+    with av.open(tmp_path / "out/a.mp4") as file:
+        stream = file.streams.video[0]
+        assert (stream.codec_context.name, stream.pix_fmt, stream.frames) == ("h264", "yuv420p", 3)

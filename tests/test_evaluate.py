@@ -1,6 +1,8 @@
 import copy
 import json
+import re
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,22 +11,30 @@ from helpers import (
     call,
     coco_of,
     detect,
+    finish,
     frame_with,
     random_boxes,
     refusal,
     save_florence,
     save_json,
+    spawn,
     train,
     write_split,
 )
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from transformers import pipeline
 
+from config import FLORENCE
+from data import load_dataset
 from decode.detector import Detector
 from decode.nms import nms
-from evaluate import coco_map
-from reporting.experiments import FIGURES, KINDS
+from evaluate import SCORERS, coco_map, mark_looping
+from model import CrossVL
+from reporting.experiments import FIGURES, KINDS, cut_off_causes
+from reporting.model_card import base_model
+from runtime.checkpoints import record
 
 
 def noisy_case(seed, images=12, boxes=150):
@@ -262,3 +272,174 @@ def test_a_whole_cvat_file_as_predictions(tmp_path):
     )
     renumbered = [image | {"id": 13 - image["id"]} for image in truth["images"]]
     assert "has another id" in refusal(score, tmp_path, truth, truth | {"images": renumbered})
+
+
+def test_either_scorer_gives_the_same_figures_with_no_detections_too(tmp_path):
+    truth, results = noisy_case(0, images=2, boxes=500)
+    for rows in (results, []):
+        assert score(tmp_path, truth, rows, "--scorer", "pycocotools") == score(tmp_path, truth, rows)
+
+
+def test_pycocotools_computes_a_runs_paper_test_figures(scenes, tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setitem(SCORERS, "pycocotools", (COCO, lambda *args: calls.append(args) or COCOeval(*args)))
+    train(scenes, tmp_path, "--epochs", 1)
+    assert len(calls) == 2  # one for each view
+    assert {box["score"] for _, results, _ in calls for box in results.anns.values()} <= {1}
+
+
+def test_the_terminal_labels_each_classs_figures(tmp_path):
+    truth, results = noisy_case(0)
+    result = score(tmp_path, truth, results)
+    text = call("evaluate", "--predictions", tmp_path / "p.json", "--annotations", tmp_path / "a.json")
+    figures = [f"{result[kind][key]['car']:.2f}" for kind in KINDS for key in ("per_class", "per_class_50")]
+    assert re.search("paper AP +paper AP50 +scored AP +scored AP50\ncar +\\d+ +" + " +".join(figures), text)
+    assert np.mean(list(result["scored"]["per_class_50"].values())) == pytest.approx(result["scored"]["mAP50"])
+
+
+def write_yolo(folder, count=40):
+    """With no splits. The files' numbers are their ids too, but in another order."""
+    rng = np.random.default_rng(0)
+    for part in ("images", "labels"):
+        (folder / part).mkdir(parents=True)
+    for number in range(1, count + 1):
+        Image.fromarray(rng.integers(256, size=(64, 64, 3), dtype=np.uint8)).save(folder / f"images/{number}.png")
+        rows = [f"{row % 3} {x:.3f} {y:.3f} 0.1 0.1" for row, (x, y) in enumerate(rng.uniform(0.1, 0.9, (12, 2)))]
+        (folder / f"labels/{number}.txt").write_text("\n".join(rows))
+    (folder / "classes.txt").write_text("van\nbus\ncar")
+    return folder
+
+
+def perfect(frames, image_id, categories):
+    rows = []
+    for frame in frames:
+        for box, label in zip(sv.xyxy_to_xywh(frame.boxes).tolist(), frame.labels, strict=True):
+            rows.append({"image_id": image_id(frame), "category_id": categories[label], "bbox": box, "score": 0.9})
+    return rows
+
+
+def score_on(data, rows, *flags):
+    file = save_json(data.parent / "p.json", rows)
+    return json.loads(call("evaluate", "--predictions", file, "--data", data, "--json", *flags))
+
+
+IMAGE_IDS = {
+    "id": lambda frame: frame.id,
+    "name": lambda frame: frame.path.name,
+    "stem": lambda frame: frame.path.stem,
+    "number": lambda frame: int(frame.path.stem),
+    "path": lambda frame: f"C:\\elsewhere\\{frame.path.name}",
+}
+
+
+@pytest.mark.parametrize("spelling", IMAGE_IDS)
+@pytest.mark.parametrize("split", ["train", "test"])
+def test_another_detector_on_any_data_by_ids_or_names(tmp_path, spelling, split):
+    dataset = load_dataset([data := write_yolo(tmp_path / "data")])
+    frames = dataset.splits[split]
+    for categories, its_frames in (([1, 2, 3], frames), (["Bus", "car", "van"], dataset.frames())):
+        result = score_on(data, perfect(its_frames, IMAGE_IDS[spelling], categories), "--split", split)
+        assert (result["images"], result["scored"]["mAP"]) == (len(frames), pytest.approx(100))
+
+
+@pytest.mark.parametrize(
+    "categories, cause", [([6, 3, 8], "mostly not the data's"), ([2, 3, 1], "boxes lie on"), ("xyz", "mostly not")]
+)
+def test_categories_that_are_not_the_datas_are_refused(tmp_path, categories, cause):
+    frames = load_dataset([data := write_yolo(tmp_path / "data")]).splits["test"]
+    assert cause in refusal(score_on, data, perfect(frames, IMAGE_IDS["name"], categories), "--split", "test")
+
+
+def test_boxes_may_be_in_the_declared_size_or_in_the_files(tmp_path):
+    truth = write_split(tmp_path / "data/val")
+    (frame, *_) = frames = load_dataset([tmp_path / "data"], needed=["val"]).splits["val"]
+    for each in frames:
+        Image.open(each.path).resize([int(2 * side) for side in frame.size]).save(each.path)
+    for scale in (1, 2):
+        rows = [
+            box | {"bbox": [scale * x for x in box["bbox"]]} for box in json.loads(truth.read_bytes())["annotations"]
+        ]
+        assert score_on(tmp_path / "data", rows)["scored"]["mAP"] == pytest.approx(100)
+
+
+def test_validations_best_threshold_is_kept_and_used_on_test(finished_run, scenes, tmp_path):
+    result = json.loads((finished_run / "result.json").read_bytes())
+    best, checkpoint = result["best_threshold"], finished_run / f"epoch-{result['epoch']:02}"
+    printed = re.search(r"F1 on validation\): (\S+)", call("evaluate", finished_run))[1]
+    assert 0 <= best - float(printed) < 0.001 and f"threshold:** {printed}," in (checkpoint / "README.md").read_text()
+    assert Detector.from_pretrained(finished_run, threshold="best").threshold == best
+    on_test = json.loads(call("evaluate", finished_run, "--split", "test", "--threshold", "best", "--json"))
+    assert on_test["threshold"] == best and {"precision", "recall"} <= on_test.keys()
+    assert "best_threshold" not in on_test and on_test["scored"] == result["test"]["aerial"]["scored"]
+
+    scores = {}
+    for threshold in (0, "best"):
+        call(
+            "detect", finished_run, scenes / "val/aerial", "--threshold", threshold, "--out", tmp_path / str(threshold)
+        )
+        records = json.loads((tmp_path / f"{threshold}/detections.json").read_bytes())
+        scores[threshold] = [box["score"] for record in records for box in record["detections"]]
+    assert scores["best"] == [each for each in scores[0] if each >= float(f"{best:.4g}")]
+
+
+def test_precision_and_recall_at_a_threshold(tmp_path):
+    truth = coco_of(["a.png", "b.png"])
+    rows = [box | {"score": 0.2 * n} for n, box in enumerate(truth["annotations"], 1)]
+    rows[3]["bbox"] = [0, 0, 1, 1]
+    result = score(tmp_path, truth, rows, "--threshold", 0.5)
+    assert (result["precision"], result["recall"]) == (50, 25)
+    assert "validation predictions" in refusal(score, tmp_path, truth, rows, "--threshold", "best")
+
+
+@pytest.mark.parametrize("script", ["evaluate", "detect"])
+@pytest.mark.parametrize("flags", ["--beams 0", "--beams 2 --pool-bins", "--threshold 1.5", "--threshold nan"])
+def test_bad_decoding_flags_are_refused_before_anything_is_read(script, flags):
+    assert flags.split()[0] in refusal(call, script, *["nothing"] * (1 + (script == "detect")), *flags.split())
+
+
+@pytest.mark.parametrize(
+    "flags, expected", [("", (1, True)), ("--beams 2", (2, False)), ("--no-pool-bins", (1, False))]
+)
+def test_decoding_is_chosen_after_training(finished_run, scenes, tmp_path, monkeypatch, flags, expected):
+    model = shutil.copytree(finished_run / "epoch-04", tmp_path / "model")
+    record(model, pool_bins=True)
+    used, generate = set(), CrossVL.generate
+
+    def spy(net, batches):
+        used.add((net.florence.generation_config.num_beams, net.pool_bins))
+        return generate(net, batches)
+
+    monkeypatch.setattr(CrossVL, "generate", spy)
+    call("evaluate", model, "--data", scenes, *flags.split())
+    assert used == {expected}
+
+
+@pytest.mark.parametrize("distinct, true, looping", [(24, 30, False), (2, 30, True), (24, 3, True), (0, 30, True)])
+def test_a_looping_model_is_told_from_a_crowded_frame(distinct, true, looping):
+    boxes = np.array([[10 * x, 0, 10 * x + 8, 8] for x in range(30)], dtype=float)
+    written = boxes[np.arange(24) % distinct] if distinct else boxes[:0]
+    found = sv.Detections(written, None, np.ones(len(written)), np.zeros(len(written), int), metadata={"cut_off": True})
+    mark_looping(found, SimpleNamespace(net=SimpleNamespace(max_length=100)), frame_with(boxes[:true], [0] * true))
+    assert found.metadata["looping"] == looping
+    (cause,) = cut_off_causes(1, int(looping))
+    assert ("looping" in cause, "--tiles" in cause) == (looping, not looping)
+
+
+def test_the_model_cards_snippet_and_pipeline_run_in_plain_transformers(finished_run, scenes):
+    checkpoint, image = finished_run / "epoch-04", scenes / "val/aerial/val_00000.png"
+    card = (checkpoint / "README.md").read_text()
+    code = re.findall("```python(.*?)```", card, re.DOTALL)[-1]
+    names = {}
+    exec(code.replace("THIS_FOLDER", checkpoint.as_posix()).replace("street.jpg", image.as_posix()), names)
+    (expected,) = Detector.from_pretrained(checkpoint)([image])
+    assert "decode import" not in code and expected["class_name"][0] in names["text"]
+    assert pipeline(re.search("pipeline_tag: (.*)", card)[1], model=str(checkpoint))(str(image), text="<OD>")
+    assert base_model(FLORENCE) == ([f'base_model: "{FLORENCE}"', "license: mit"], "MIT")
+    assert base_model(str(checkpoint))[0] == []
+
+
+def test_a_command_starts_with_a_notebooks_backend(monkeypatch):
+    monkeypatch.setenv("MPLBACKEND", "module://matplotlib_inline.backend_inline")
+    process = spawn("evaluate.py", "--help")
+    finish(process)
+    assert process.returncode == 0

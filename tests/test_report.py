@@ -5,6 +5,8 @@ import shutil
 import pytest
 from helpers import QUICK, call, refusal, save_json, train, write_paper_runs
 
+from config import FLORENCE, STRONG
+
 
 def rows_of(path):
     return {
@@ -35,7 +37,8 @@ def test_the_papers_table_4_gives_the_papers_means(tmp_path):
     assert main["both"]["the paper's test mAP"] == "61.03"
     both = rows_of(tmp_path / "report/significance.csv")["both"]
     assert round(float(both["p"]), 2) == 0.22 and float(both["95% low"]) < 0 < float(both["95% high"])
-    assert r"61.04 $\pm$ 1.84" in (tmp_path / "report/main.tex").read_text()
+    assert r"& \textbf{61.04 $\pm$ 1.84} &" in (latex := (tmp_path / "report/main.tex").read_text())
+    assert latex.count("textbf") == 2 and "{lrrrr}" in latex and "resizebox" not in latex
     assert "YOLOv7" in (tmp_path / "report.md").read_text("utf-8")
 
 
@@ -63,14 +66,15 @@ def test_a_fork_is_set_beside_its_original_and_a_copy_is_refused(tmp_path):
     assert rows_of(tmp_path / "report/main.csv")["both"]["the paper's test mAP"] == "61.03"
 
 
-def test_each_fork_is_tested_against_the_baseline_of_its_own_code(tmp_path):
+def test_each_fork_is_tested_against_what_differs_least(tmp_path):
     write_paper_runs(tmp_path)
     forks = [("baseline", "aug", "a"), ("both", "both-aug", "a"), ("both", "peak", "b")]
     for method, name, code_hash in forks:
         set_code_hash(shutil.copytree(tmp_path / f"{method}-42", tmp_path / f"{name}-42"), code_hash)
     call("report", tmp_path)
     assert {name: row["against"] for name, row in rows_of(tmp_path / "report/significance.csv").items()} == {
-        **dict.fromkeys(["baseline (aug-42)", "cpa", "curriculum", "both", "both (peak-42)"], "baseline"),
+        **dict.fromkeys(["baseline (aug-42)", "cpa", "curriculum", "both"], "baseline"),
+        "both (peak-42)": "both",
         "both (both-aug-42)": "baseline (aug-42)",
     }
 
@@ -115,7 +119,7 @@ def test_settings_of_a_whole_study_keep_its_main_table_and_no_table_lingers(tmp_
     (tmp_path / "notes.json").touch()
     call("report", tmp_path)
     assert list(rows_of(tmp_path / "report/main.csv")) == ["baseline", "cpa", "curriculum", "both"]
-    assert list(rows_of(tmp_path / "report/significance.csv")) == ["cpa", "curriculum", "both"]
+    assert list(rows_of(tmp_path / "report/significance.csv")) == ["cpa", "curriculum", "both", "baseline, epochs=10"]
     assert list(rows_of(tmp_path / "report/ablations.csv")) == ["baseline, epochs=10"]
     (tmp_path / "report/mine.csv").touch()
     shutil.rmtree(runs[0])
@@ -176,7 +180,7 @@ def test_the_supplements_tables_9_and_14(tmp_path):
     assert (cpa["min"], cpa["max"], round(float(cpa["curriculum's deviation over its"]), 1)) == ("59.33", "62.0", 4.6)
     schedules = rows_of(tmp_path / "report/schedules.csv").values()
     assert [row["the paper's test mAP, on MAVREC"] for row in schedules] == ["60.6", "62.34"]
-    sentence = "both against baseline: +2.37 mAP could be the luck of the seeds and is untested over frames"
+    sentence = "both against baseline: +2.37 mAP is not shown to be real. The interval over seeds includes 0"
     assert sentence in (tmp_path / "report.md").read_text("utf-8")
 
 
@@ -196,3 +200,26 @@ def test_a_report_of_the_users_own_is_not_replaced(tmp_path, name):
     write_paper_runs(tmp_path)
     save_json(tmp_path / name, "mine")
     assert "move it away" in refusal(call, "report", tmp_path) and (tmp_path / name).read_text() == '"mine"'
+
+
+def test_each_experiment_is_set_against_its_nearest_neighbour_or_the_one_that_is_named(tmp_path):
+    write_paper_runs(tmp_path)
+    strong = STRONG | {"recipe": "strong", "lr": 5e-6, "min_steps": 2000}
+    variants = [("both", strong), ("baseline", strong), ("cpa", {"single_path": True})]
+    variants += [("both", {"tag": "mine", "depth": 3}), ("baseline", {"model": "/runs/first/epoch-04"})]
+    for number, (method, changes) in enumerate(variants):
+        edit_config(shutil.copytree(tmp_path / f"{method}-42", tmp_path / f"a{number}"), "settings", **changes)
+    call("report", tmp_path)
+    rows = rows_of(tmp_path / "report/significance.csv")
+    found = {name: (row["against"], row["differences"]) for name, row in rows.items()}
+    assert found["both, recipe=strong"] == ("baseline, recipe=strong", "method: baseline → both")
+    assert found["cpa, single_path=True"] == ("cpa", "single_path: False → True")
+    assert found["both, depth=3, tag=mine"] == ("both", "tag: None → mine; depth: None → 3")
+    assert found["baseline, model=first/epoch-04"] == ("baseline", f"model: {FLORENCE} → first/epoch-04")
+    assert found["baseline, recipe=strong"][1].count("→") == len(strong)
+    assert f"otherwise: model={FLORENCE}." in (tmp_path / "report.md").read_text("utf-8")
+
+    for name in ("cpa", tmp_path / "cpa-123"):
+        call("report", tmp_path, "--against", name)
+        assert [row["against"] for row in rows_of(tmp_path / "report/significance.csv").values()] == ["cpa"] * 8
+    assert "there are baseline; cpa" in refusal(call, "report", tmp_path, "--against", "detr")

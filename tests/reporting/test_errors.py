@@ -2,10 +2,12 @@ import numpy as np
 import pytest
 import supervision as sv
 from helpers import frame_with, random_boxes
+from PIL import Image
 
 from evaluate import coco_map
-from reporting import bootstrap
-from reporting.errors import ERRORS, Scored
+from reporting import bootstrap, comparison
+from reporting.errors import Matches
+from reporting.explain import ERRORS
 
 CLASSES = ["car", "person"]
 
@@ -30,11 +32,12 @@ def one_of_each():
         (square(550), 0, 0.95),  # on nothing
         (square(400), 1, 0.6),  # correct
     ]
-    return Scored([frame], [found(*zip(*guesses, strict=True))], CLASSES)
+    return Matches([frame], [found(*zip(*guesses, strict=True))], CLASSES)
 
 
 def test_each_kind_of_error_is_counted_and_priced(one_of_each):
-    assert one_of_each.counts() == dict.fromkeys(ERRORS, 1)
+    tide = one_of_each.evaluation().tide_errors()
+    assert tide["counts"] == dict.fromkeys(ERRORS, 1)
     car, person = 26 / 101 / 2, 1 / 2  # a quarter of the cars, at a precision of a half
     expected = {
         "classification": (51 / 101 * 2 / 3 + 1) / 2,
@@ -44,13 +47,22 @@ def test_each_kind_of_error_is_counted_and_priced(one_of_each):
         "background": (26 / 101 + person) / 2,
         "missed": (34 / 101 / 2 + person) / 2,
     }
-    assert one_of_each.map50() == pytest.approx(100 * (car + person) / 2)
-    assert {name: one_of_each.map50(kind) / 100 for kind, name in enumerate(ERRORS, 1)} == pytest.approx(expected)
+    assert tide["ap_base"] == pytest.approx((car + person) / 2)
+    assert {name: tide["ap_base"] + tide["delta_ap"][key] for key, (name, _) in ERRORS.items()} == pytest.approx(
+        expected
+    )
 
 
 def test_the_best_threshold_and_its_confusion(one_of_each):
     assert one_of_each.best_threshold() == 0.6
-    assert one_of_each.confusion(0.6).tolist() == [[1, 1, 2], [0, 1, 0], [2, 0, 0]]
+    assert one_of_each.at(0.6) == {"threshold": 0.6, "precision": 40, "recall": 40, "f1": 40}
+    assert one_of_each.at(1) == {"threshold": 1, "precision": None, "recall": 0, "f1": 0}
+    assert one_of_each.ious() == pytest.approx([0, 1, 0, 1 / 3, 1, 38 / 42, 0])
+    assert one_of_each.evaluation().confusion_matrix(min_score=0.6)["matrix"].tolist() == [
+        [1, 1, 2],
+        [0, 1, 0],
+        [2, 0, 0],
+    ]
 
 
 def simulate(rng, clips, frames_in_a_clip, noises, boxes=4):
@@ -68,7 +80,7 @@ def simulate(rng, clips, frames_in_a_clip, noises, boxes=4):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_matching_box_by_box_gives_cocoevals_figures(seed):
+def test_hotcoco_and_the_analyses_give_the_figures_of_pycocotools(seed):
     rng = np.random.default_rng(seed)
     frames, (detections,) = simulate(rng, 3, 2, [12], boxes=[3, 30, 260][seed % 3])
     frames.append(frame_with([], []))
@@ -77,20 +89,27 @@ def test_matching_box_by_box_gives_cocoevals_figures(seed):
     for frame in frames:
         frame.crowd, frame.difficult = rng.random((2, len(frame.boxes))) < 0.1
         frame.ignored = np.array([[0.0, 0, 150, 150]])
-    scored = coco_map(frames, detections, CLASSES, "scored")["mAP50"]
-    assert Scored(frames, detections, CLASSES).map50() == pytest.approx(scored)
+    for kind in ("paper", "scored"):
+        of_record = coco_map(frames, detections, CLASSES, kind, "pycocotools")
+        assert coco_map(frames, detections, CLASSES, kind) == of_record
+    matches = Matches(frames, detections, CLASSES)
+    evaluation = matches.evaluation()
+    assert 100 * evaluation.tide_errors()["ap_base"] == pytest.approx(of_record["mAP50"])
+    assert 100 * evaluation.eval["precision"].mean() == pytest.approx(of_record["mAP50"])
+    matrix = evaluation.confusion_matrix(max_det=1000)["matrix"]
+    assert (matrix[:-1].sum(), matrix[:, :-1].sum()) == (len(matches.true), len(matches.detected))
 
     weights = np.array([[1] * 7, [0, 1, 1, 0, 1, 1, 1]], dtype=float)
-    for row, value in zip(weights, bootstrap.weighted_maps(frames, detections, weights), strict=True):
+    for row, value in zip(weights, bootstrap.weighted_maps(frames, detections, 2, weights), strict=True):
         kept = np.flatnonzero(row)
-        expected = coco_map([frames[i] for i in kept], [detections[i] for i in kept], CLASSES, "paper")
+        expected = coco_map([frames[i] for i in kept], [detections[i] for i in kept], CLASSES, "paper", "pycocotools")
         assert value == pytest.approx(expected["mAP"])
 
 
 @pytest.mark.parametrize("clips, frames_in_a_clip", [(40, 1), (12, 6)])
 def test_the_interval_covers_the_true_gain(clips, frames_in_a_clip):
     def gains(frames, detectors, weights):
-        ours, theirs = (bootstrap.weighted_maps(frames, detections, weights) for detections in detectors)
+        ours, theirs = (bootstrap.weighted_maps(frames, detections, 2, weights) for detections in detectors)
         return ours - theirs
 
     rng, noises = np.random.default_rng(0), [5, 7]
@@ -102,3 +121,10 @@ def test_the_interval_covers_the_true_gain(clips, frames_in_a_clip):
     assert np.mean([low <= true_gain <= high for low, high in intervals]) >= 0.88
     lows, highs = np.transpose(intervals)  # and it is no wider than the gain's real spread needs
     assert np.mean(highs - lows) / (2 * 1.96 * np.std((lows + highs) / 2)) == pytest.approx(1.05, abs=0.2)
+
+
+def test_a_correct_box_is_drawn_over_a_wrong_one():
+    matches = Matches([frame_with([square(50)], [0])], [found([square(50)] * 2, [0, 1], [0.5, 0.9])], CLASSES)
+    groups = {"correct": matches.detected[1:], "wrong": matches.detected[:1]}
+    picture = comparison.panel(Image.new("RGB", (400, 400)), np.array([0, 0, 400, 400]), groups, CLASSES)
+    assert picture.getpixel((50, 30)) == (0, 255, 0)

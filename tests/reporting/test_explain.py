@@ -5,18 +5,19 @@ import pytest
 from helpers import call, coco_of, refusal, save_json, write_split
 
 from reporting import diagnosis
-from reporting.errors import ERRORS
+from reporting.explain import ERRORS
 
 
 def pictures_of(folder):
     linked = set(re.findall(r"\]\((.*?\.png)\)", (folder / "errors.md").read_text("utf-8")))
     assert linked == {path.name for path in folder.glob("*.png")}
+    assert {name[:-4] for name in linked} == {path.stem for path in folder.glob("*.pdf")}
     return linked
 
 
 def test_a_checkpoints_page_is_the_one_that_its_run_wrote(finished_run, tmp_path):
     result = json.loads(call("evaluate", finished_run, "--explain", tmp_path, "--json"))
-    assert tuple(result["errors"]) == ERRORS and sum(result["errors"].values())
+    assert list(result["errors"]) == [name for name, _ in ERRORS.values()] and sum(result["errors"].values())
     ours, its = (
         (folder / "errors.md").read_text("utf-8").partition("\n")[2] for folder in (tmp_path, finished_run / "errors")
     )

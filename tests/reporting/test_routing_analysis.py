@@ -1,5 +1,6 @@
 import pytest
 
+from reporting import results
 from reporting import routing_analysis as routing
 
 
@@ -11,3 +12,12 @@ def test_correlation_is_by_view_and_absent_for_a_constant():
     }
     assert [routing.correlation(result, "t", "w", 0, view) for view in ("a", "b", None)] == pytest.approx([1, -1, 0])
     assert routing.correlation(result, "t", "w", 1, None) is None
+
+
+def test_the_table_has_a_signed_r_for_each_pathway():
+    values = [[0.1, 0.9], [0.2, 0.8], [0.3, 0.7]]
+    analysis = {"pathways": ["dense", "sparse"], "view": ["a"] * 3, "objects": [1, 2, 3]}
+    analysis |= dict.fromkeys(routing.TEXTS, {"complexity": values, "weights": values, "aligned_spread": 1})
+    table = results.routing({"cpa": {42: analysis}})
+    column = table.header.index("score r, as trained")
+    assert {row[2]: row[column] for row in table.rows} == pytest.approx({"dense": 1, "sparse": -1})

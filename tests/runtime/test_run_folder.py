@@ -332,3 +332,8 @@ def test_a_tagged_run_keeps_its_folder_after_an_edit(scenes, tmp_path, monkeypat
     before = snapshot(Path("runs"))
     monkeypatch.setattr(run_folder, "CODE_HASH", "0123abcd")
     assert in_default_folder(scenes, "--tag", "mine") == folder and snapshot(Path("runs")) == before
+
+
+def test_a_lock_that_is_held_is_named(scenes, tmp_path):
+    with Run(tmp_path).locked():
+        assert f"delete {tmp_path / '.lock'}" in refusal(train, scenes, tmp_path)
