@@ -73,7 +73,10 @@ def on_frames(
     """Detections by `image_id` -> those on each frame. The number 7 can be an id or 007.jpg, and
     a file can be larger than its declared size. The reading that meets the true boxes wins."""
     ids = list(found)
-    index = IdIndex([frame.id for frame in frames], "images")
+    known = [frame.id for frame in [*frames, *other_frames]]
+    if len(set(known)) < len(known):  # each split or view has numbers of its own
+        known = known[: len(frames)]
+    index = IdIndex(known, "images")
     by_id = [index.find(given) for given in ids]
     by_name = places_by_name(ids, frames)
     for number, place in enumerate(places_by_name(ids, [*frames, *other_frames])):

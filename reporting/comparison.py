@@ -30,12 +30,12 @@ def busiest_window(boxes: np.ndarray, size: np.ndarray) -> np.ndarray:
 
 
 def panel(
-    image: Image.Image, window: np.ndarray, groups: Mapping[str, np.ndarray], classes: Sequence[str]
+    crop: Image.Image, window: np.ndarray, groups: Mapping[str, np.ndarray], classes: Sequence[str]
 ) -> Image.Image:
-    """`groups` has the boxes of some of COLOURS."""
+    """`crop` shows the frame's `window`, and `groups` has the boxes of some of COLOURS."""
     zoom = WIDTH / (window[2:] - window[:2]).max()
     size = np.ceil(zoom * (window[2:] - window[:2])).astype(int)
-    picture = image.resize(tuple(size), box=tuple(window))
+    picture = crop.resize(tuple(size))
     picture = ImageEnhance.Color(picture).enhance(0.35)  # so that the boxes stand out
     shown = []
     for meaning in filter(groups.__contains__, COLOURS):
@@ -44,10 +44,10 @@ def panel(
             near, far = zoom * (np.sort(points, axis=0) - window[:2])
             if (far > 0).all() and (near < size).all():
                 shown.append(([*near, *far], classes[box["label"]], COLOURS[meaning]))
-    for corners, name, colour in shown[-MOST_NAMES:]:
-        pictures.write_label(picture, name, corners, colour, size=11)
-    for corners, _, colour in shown:
+    for number, (corners, name, colour) in enumerate(shown):
         ImageDraw.Draw(picture).rectangle(corners, outline=colour, width=2)
+        if number >= len(shown) - MOST_NAMES:
+            pictures.write_label(picture, name, corners, colour, size=11)
     return picture
 
 
@@ -57,15 +57,16 @@ def panels(models: Mapping[str, Matches], number: int, threshold: float) -> list
     frame = first.frames[number]
     if not frame.digest:  # it came with a predictions file
         inspect(frame)
-    image = decode_frame(frame).resize(tuple(np.ceil(frame.size).astype(int)))
     true = first.true[first.true["frame"] == number]
     title = frame.name[-30:]
     window = np.array([0, 0, *frame.size])
     if len(true) > MOST_NAMES:
         window = busiest_window(true["bbox"], np.array(frame.size))
         title += ", zoomed in"
+    image = decode_frame(frame)
+    crop = image.crop(tuple(window * np.tile(np.divide(image.size, frame.size), 2)))
 
-    row = [pictures.titled(panel(image, window, {"true box": true}, first.classes), title)]
+    row = [pictures.titled(panel(crop, window, {"true box": true}, first.classes), title)]
     for name, matches in models.items():
         true, detected = matches.true, matches.detected
         detected = detected[(detected["frame"] == number) & (detected["score"] >= threshold)]
@@ -74,7 +75,7 @@ def panels(models: Mapping[str, Matches], number: int, threshold: float) -> list
             "wrong": detected[~detected["correct"]],
             "correct": detected[detected["correct"]],
         }
-        row.append(pictures.titled(panel(image, window, groups, first.classes), name))
+        row.append(pictures.titled(panel(crop, window, groups, first.classes), name))
     return row
 
 

@@ -34,7 +34,7 @@ INTERVALS = (
     "are clips: would other footage agree?"
 )
 ROUTING = (
-    "On validation, all views together: each pathway's mean gate weight, and Pearson's r between "
+    "On validation, in each view: each pathway's mean gate weight, and Pearson's r between "
     "the object count and its complexity score or gate weight. At a dash, r is undefined. The text "
     "statistics have read the true boxes, so *controlling for the text* fixes them at their mean."
 )

@@ -108,8 +108,8 @@ def sheet(
     by_moment = sorted(zip(frames, detections, strict=True), key=lambda item: item[0].moment)
     for frame, found in by_moment:
         name = frame.path.name[-24:] if label else frame.path.name[-32:]
-        title = f"{label} {frame.view}: {name}".strip()
-        rows.setdefault(frame.view, []).append(panel(frame, found, classes, title))
+        title = f"{label} {name}" if frame.view == "main" else f"{label} {frame.view}: {name}"
+        rows.setdefault(frame.view, []).append(panel(frame, found, classes, title.strip()))
     labels = np.unique(np.concatenate([np.asarray(found.class_id) for found in detections]))
     key = {classes[label]: colour_of(label) for label in labels.tolist()}
     return with_key(grid([rows[view] for view in sorted(rows, reverse=True)]), key)

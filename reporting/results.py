@@ -174,17 +174,24 @@ def vision_only() -> Table:
 
 
 def routing(analyses: dict[str, dict[int, dict[str, Any]]]) -> Table:
-    """Seeds stay apart: which pathway wins is a matter of the seed, and a mean would hide it."""
+    """Seeds stay apart: which pathway wins is a matter of the seed, and a mean would hide it.
+    So do views: they differ in their object counts, which can reverse the sign of a pooled r."""
     rows = []
     for name, by_seed in analyses.items():
         for seed, analysis in by_seed.items():
-            trained = analysis["as trained"]
-            for number, pathway in enumerate(analysis["pathways"]):
-                row: Row = {"": name, "seed": seed, "pathway": pathway}
-                row["gate weight"] = np.mean(trained["weights"], axis=0)[number].item()
-                for text, heading in TEXTS.items():
-                    for what, key in (("score", "complexity"), ("gate", "weights")):
-                        row[f"{what} r, {heading}"] = correlation(analysis, text, key, number, None)
-                row["aligned spread"] = f"{trained['aligned_spread']:.2g}"
-                rows.append(row)
+            for view in sorted(set(analysis["view"])):
+                where = {"": name, "seed": seed} | ({} if view == "main" else {"view": view})
+                for pathway in range(len(analysis["pathways"])):
+                    rows.append(where | pathway_figures(analysis, pathway, view))
     return Table.of(rows)
+
+
+def pathway_figures(analysis: dict[str, Any], pathway: int, view: str) -> Row:
+    trained = analysis["as trained"]
+    weights = np.array(trained["weights"])[np.array(analysis["view"]) == view, pathway]
+    row: Row = {"pathway": analysis["pathways"][pathway], "gate weight": weights.mean().item()}
+    for text, heading in TEXTS.items():
+        row[f"score r, {heading}"] = correlation(analysis, text, "complexity", pathway, view)
+        row[f"gate r, {heading}"] = correlation(analysis, text, "weights", pathway, view)
+    row["aligned spread"] = f"{trained['aligned_spread']:.2g}"
+    return row

@@ -91,10 +91,10 @@ def analyse(
 
 
 def correlation(
-    result: dict[str, Any], text: str, key: str, pathway: int, view: str | None
+    result: dict[str, Any], text: str, key: str, pathway: int, view: str
 ) -> float | None:
-    """Pearson's r with the object count, in one view or in all. A near constant has none."""
-    rows = np.array([view is None or view == its_view for its_view in result["view"]])
+    """Pearson's r with the object count, in one view. A near constant has none."""
+    rows = np.array(result["view"]) == view
     objects = np.array(result["objects"])[rows]
     values = np.array(result[text][key])[rows, pathway]
     if np.ptp(objects) == 0 or np.ptp(values) <= 1e-3:

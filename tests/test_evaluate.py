@@ -362,20 +362,35 @@ def test_boxes_may_be_in_the_declared_size_or_in_the_files(tmp_path):
         assert score_on(tmp_path / "data", rows)["scored"]["mAP"] == pytest.approx(100)
 
 
-def test_validations_best_threshold_is_kept_and_used_on_test(finished_run, scenes, tmp_path):
-    result = json.loads((finished_run / "result.json").read_bytes())
-    best, checkpoint = result["best_threshold"], finished_run / f"epoch-{result['epoch']:02}"
-    printed = re.search(r"F1 on validation\): (\S+)", call("evaluate", finished_run))[1]
+@pytest.fixture(scope="module")
+def run_that_detects(scenes, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("detects")
+    for split in ("train", "val", "test"):  # the same frames, so that so short a run finds something
+        shutil.copytree(scenes / "train/aerial", folder / "data" / split)
+    assert "gap" not in train(folder / "data", folder / "run", "--method", "baseline", "--epochs", 30, "--keep", 1)
+    return folder / "run"
+
+
+def test_validations_best_threshold_is_kept_and_used_on_test(run_that_detects, scenes, tmp_path):
+    result = json.loads((run_that_detects / "result.json").read_bytes())
+    best, checkpoint = result["best_threshold"], run_that_detects / f"epoch-{result['epoch']:02}"
+    printed = re.search(r"F1 on validation\): (\S+)", call("evaluate", run_that_detects))[1]
     assert 0 <= best - float(printed) < 0.001 and f"threshold:** {printed}," in (checkpoint / "README.md").read_text()
-    assert Detector.from_pretrained(finished_run, threshold="best").threshold == best
-    on_test = json.loads(call("evaluate", finished_run, "--split", "test", "--threshold", "best", "--json"))
+    assert Detector.from_pretrained(run_that_detects, threshold="best").threshold == best
+    on_test = json.loads(call("evaluate", run_that_detects, "--split", "test", "--threshold", "best", "--json"))
     assert on_test["threshold"] == best and {"precision", "recall"} <= on_test.keys()
-    assert "best_threshold" not in on_test and on_test["scored"] == result["test"]["aerial"]["scored"]
+    assert "best_threshold" not in on_test and on_test["scored"] == result["test"]["main"]["scored"]
 
     scores = {}
     for threshold in (0, "best"):
         call(
-            "detect", finished_run, scenes / "val/aerial", "--threshold", threshold, "--out", tmp_path / str(threshold)
+            "detect",
+            run_that_detects,
+            scenes / "train/aerial",
+            "--threshold",
+            threshold,
+            "--out",
+            tmp_path / str(threshold),
         )
         records = json.loads((tmp_path / f"{threshold}/detections.json").read_bytes())
         scores[threshold] = [box["score"] for record in records for box in record["detections"]]
@@ -425,8 +440,8 @@ def test_a_looping_model_is_told_from_a_crowded_frame(distinct, true, looping):
     assert ("looping" in cause, "--tiles" in cause) == (looping, not looping)
 
 
-def test_the_model_cards_snippet_and_pipeline_run_in_plain_transformers(finished_run, scenes):
-    checkpoint, image = finished_run / "epoch-04", scenes / "val/aerial/val_00000.png"
+def test_the_model_cards_snippet_and_pipeline_run_in_plain_transformers(run_that_detects, scenes):
+    checkpoint, image = run_that_detects / "epoch-30", scenes / "train/aerial/train_00000.png"
     card = (checkpoint / "README.md").read_text()
     code = re.findall("```python(.*?)```", card, re.DOTALL)[-1]
     names = {}

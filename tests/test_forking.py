@@ -97,7 +97,7 @@ def test_the_recipes_that_change_training(scenes, finished_run, tmp_path):
     report = (tmp_path / "runs/report.md").read_text("utf-8")
     assert "| both |" in report and "| both, tag=peak |" in report and "Left out" not in report
     assert "- both, tag=peak against both: " in report and "| both | both, tag=peak |" in report
-    assert report.count("| dense |") == 2 and report.count("| peak |") == 1  # each by its own
+    assert report.count("| dense |") == 4 and report.count("| peak |") == 2  # each by its own
 
 
 USE_ALONE = """

@@ -10,8 +10,8 @@ def test_correlation_is_by_view_and_absent_for_a_constant():
         "objects": [1, 2, 3] * 2,
         "t": {"w": [[w, 1] for w in (0, 0.1, 0.2, 1, 0.9, 0.8)]},
     }
-    assert [routing.correlation(result, "t", "w", 0, view) for view in ("a", "b", None)] == pytest.approx([1, -1, 0])
-    assert routing.correlation(result, "t", "w", 1, None) is None
+    assert [routing.correlation(result, "t", "w", 0, view) for view in ("a", "b")] == pytest.approx([1, -1])
+    assert routing.correlation(result, "t", "w", 1, "a") is None
 
 
 def test_the_table_has_a_signed_r_for_each_pathway():
@@ -20,4 +20,4 @@ def test_the_table_has_a_signed_r_for_each_pathway():
     analysis |= dict.fromkeys(routing.TEXTS, {"complexity": values, "weights": values, "aligned_spread": 1})
     table = results.routing({"cpa": {42: analysis}})
     column = table.header.index("score r, as trained")
-    assert {row[2]: row[column] for row in table.rows} == pytest.approx({"dense": 1, "sparse": -1})
+    assert {row[3]: row[column] for row in table.rows} == pytest.approx({"dense": 1, "sparse": -1})
