@@ -8,14 +8,15 @@ import numpy as np
 import supervision as sv
 from PIL import Image, ImageDraw, ImageEnhance
 
+from readers.frames import box_areas
 from readers.images import decode_frame, inspect
 from reporting import pictures
 from reporting.errors import Matches
 
 # In the order of drawing, so that nothing hides a correct box.
-COLOURS = {"true box": "white", "not found": "yellow", "wrong": "red", "correct": "lime"}
+COLOURS = {"true box": "white", "not found": "yellow", "wrong": "tomato", "correct": "lime"}
 WIDTH = 400  # of a panel
-MOST_NAMES = 30  # in a panel; more would hide the picture
+CROWDED = 15  # objects, above which a frame is zoomed in on
 
 
 def busiest_window(boxes: np.ndarray, size: np.ndarray) -> np.ndarray:
@@ -44,10 +45,19 @@ def panel(
             near, far = zoom * (np.sort(points, axis=0) - window[:2])
             if (far > 0).all() and (near < size).all():
                 shown.append(([*near, *far], classes[box["label"]], COLOURS[meaning]))
-    for number, (corners, name, colour) in enumerate(shown):
+    for corners, _, colour in shown:
         ImageDraw.Draw(picture).rectangle(corners, outline=colour, width=2)
-        if number >= len(shown) - MOST_NAMES:
+
+    taken = [corners for corners, _, _ in shown]
+    for number, (corners, name, colour) in enumerate(shown):  # a name must hide no other box
+        area = pictures.label_area(picture, name, corners, size=11)
+        others = np.array(taken)
+        overlaps = np.minimum(others[:, 2:], area[2:]) - np.maximum(others[:, :2], area[:2])
+        covered = overlaps.clip(0).prod(1) / box_areas(others).clip(1)
+        covered[number] = 0
+        if covered.max() < 0.15:
             pictures.write_label(picture, name, corners, colour, size=11)
+            taken.append(area)
     return picture
 
 
@@ -60,7 +70,7 @@ def panels(models: Mapping[str, Matches], number: int, threshold: float) -> list
     true = first.true[first.true["frame"] == number]
     title = frame.name[-30:]
     window = np.array([0, 0, *frame.size])
-    if len(true) > MOST_NAMES:
+    if len(true) > CROWDED:
         window = busiest_window(true["bbox"], np.array(frame.size))
         title += ", zoomed in"
     image = decode_frame(frame)

@@ -60,11 +60,11 @@ class Study:
         self.shared = commonest_flags(trained)
         self.changes = {each: changes_from(self.shared, each) for each in experiments}
 
-        def plainest_first(experiment: Experiment) -> tuple[int, int, bool, str]:
+        def plainest_first(experiment: Experiment) -> tuple[int, int, str, bool, str]:
             folder = experiment.runs[0].folder.name
             is_renamed = "-code=" in folder or not re.match(rf"{experiment.method}-\d", folder)
-            changes, method = len(self.changes[experiment]), METHODS.index(experiment.method)
-            return changes, method, is_renamed, folder
+            changes, method = self.changes[experiment], METHODS.index(experiment.method)
+            return len(changes), method, name_of(experiment, changes), is_renamed, folder
 
         self.experiments = sorted(experiments, key=plainest_first)
         self.names: dict[Experiment, str] = {}

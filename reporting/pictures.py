@@ -38,14 +38,20 @@ def annotate(image: Image.Image, found: sv.Detections, labels: Sequence[str] | N
     return image
 
 
-def write_label(image: Image.Image, label: str, box: list[float], colour: Any, size: int) -> None:
+def label_area(image: Image.Image, label: str, box: list[float], size: int) -> list[float]:
     """Above the box, but inside the picture."""
-    pen = ImageDraw.Draw(image)
     text, font = drawable(label, size)
-    _, _, width, height = pen.textbbox((0, 0), text, font)
+    _, _, width, height = font.getbbox(text)
     x, y = max(0, min(box[0], image.width - width - 2)), max(0, box[1] - height - 2)
-    pen.rectangle([x, y, x + width + 2, y + height + 2], fill=colour)
-    pen.text((x + 1, y), text, "black", font)
+    return [x, y, x + width + 2, y + height + 2]
+
+
+def write_label(image: Image.Image, label: str, box: list[float], colour: Any, size: int) -> None:
+    pen = ImageDraw.Draw(image)
+    area = label_area(image, label, box, size)
+    text, font = drawable(label, size)
+    pen.rectangle(area, fill=colour)
+    pen.text((area[0] + 1, area[1]), text, "black", font)
 
 
 def true_boxes(frame: Frame) -> sv.Detections:

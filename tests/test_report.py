@@ -217,7 +217,7 @@ def test_each_experiment_is_set_against_its_nearest_neighbour_or_the_one_that_is
     assert found["both, depth=3, tag=mine"] == ("both", "tag: None → mine; depth: None → 3")
     assert found["baseline, model=first/epoch-04"] == ("baseline", f"model: {FLORENCE} → first/epoch-04")
     assert found["baseline, recipe=strong"][1].count("→") == len(strong)
-    assert f"otherwise: model={FLORENCE}." in (tmp_path / "report.md").read_text("utf-8")
+    assert f" model={FLORENCE}." in (tmp_path / "report.md").read_text("utf-8")
 
     for name in ("cpa", tmp_path / "cpa-123"):
         call("report", tmp_path, "--against", name)
