@@ -109,7 +109,7 @@ def is_video(path: Path) -> bool:
     """Whether FFmpeg finds two frames in it. A damaged one is known by its name, to be reported."""
     if path.suffix.lower() in IMAGE_SUFFIXES:
         return False
-    with suppress(av.FFmpegError), av.open(os.path.abspath(path), metadata_errors="ignore") as file:
+    with suppress(av.FFmpegError), av.open(os.path.abspath(path)) as file:
         for stream in file.streams.video[:1]:
             if stream.codec_context and stream.codec_context.name not in TEXT_CODECS:
                 packets = (packet for packet in file.demux(stream) if packet.size)

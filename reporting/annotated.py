@@ -104,7 +104,8 @@ class Writer:
             target.parent.mkdir(parents=True, exist_ok=True)
             with av.open(str(target.absolute()), "w", "mp4") as file:
                 stream = file.add_stream("libx264", rate, {"preset": "ultrafast"})
-                stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
+                codec = stream.codec_context
+                codec.width, codec.height, codec.pix_fmt = width, height, "yuv420p"
                 for record, image in frames:
                     yield record
                     pixels = np.asarray(image.crop((0, 0, width, height)))

@@ -260,6 +260,7 @@ def test_a_video_is_whatever_the_decoder_opens(run, tmp_path):
             for noise in np.random.default_rng(0).integers(256, size=(3, 64, 64, 3), dtype=np.uint8):
                 file.mux(stream.encode(av.VideoFrame.from_ndarray(noise)))
             file.mux(stream.encode())
+    (folder / "c").write_bytes((folder / "c").read_bytes().replace(b"Lavf", b"L\xe9vf"))  # metadata that is not UTF-8
     (folder / "flight.txt").write_text("A long log of the flight.\n" * 2000)
     Image.new("RGB", (64, 64)).save(folder / "still.ppm")
     assert [record["file"] for record in detect(run, folder, tmp_path / "all")] == sorted(["a.ts", "b.dav", "c"] * 3)
@@ -274,4 +275,4 @@ def test_an_annotated_video_is_in_h264(run, tmp_path):
     detect(run, tmp_path / "a.mp4", tmp_path / "out")
     with av.open(tmp_path / "out/a.mp4") as file:
         stream = file.streams.video[0]
-        assert (stream.codec_context.name, stream.pix_fmt, stream.frames) == ("h264", "yuv420p", 3)
+        assert (stream.codec_context.name, stream.codec_context.pix_fmt, stream.frames) == ("h264", "yuv420p", 3)

@@ -118,7 +118,10 @@ def test_format_2_is_scored_as_it_was_on_the_frames_that_it_held_out(store_2, fl
     run = Run(store_2 / "finished/both-42")
     for split in ("val", "test"):
         call("evaluate", run.folder, "--split", split, "--out", store_2 / "now.json", flag)
-        assert json.loads((store_2 / "now.json").read_bytes()) == run.result()[split]["aerial"]
+        figures = json.loads((store_2 / "now.json").read_bytes())
+        figures.pop("best_threshold", None)  # these three are newer than the run
+        del figures["paper"]["per_class_50"], figures["scored"]["per_class_50"]
+        assert figures == run.result()[split]["aerial"]
         files = store_2 / "now.predictions.json", run.checkpoint(20) / f"scores/{split}-aerial.predictions.json"
         now, then = (json.loads(file.read_bytes()) for file in files)
         assert then and [row["image_id"] for row in now] == [row["image_id"] for row in then]
