@@ -26,6 +26,8 @@ from runtime.parallel import CORES, Precision
 from runtime.run_folder import Run, folder_for_todays_code
 
 FLORENCE = "florence-community/Florence-2-base"
+Method = Literal["baseline", "cpa", "curriculum", "both"]
+BoxOrder = Literal["large-first", "left-first"]
 
 
 @dataclass
@@ -33,7 +35,7 @@ class Config:
     """Fine-tune Florence-2, select an epoch on validation, and test it.
     With no data, run the built-in demo."""
 
-    method: Literal["baseline", "cpa", "curriculum", "both"] = "both"
+    method: Method = "both"
     seed: int = 42
     recipe: Literal["paper", "strong"] = "paper"  # strong is our own defaults, for small data
     data: tuple[str, ...] = ()  # a folder or data.yaml, or ground and aerial ones; or $MAVREC_ROOT
@@ -74,6 +76,7 @@ class Config:
     mosaic: float = 0.0  # the chance that an image is pieced together with three others
     flip: float = 0.0  # the chance of a mirror image
     zoom: float = 0.0  # show an image up to 1 + this times larger or smaller, and shifted
+    box_order: BoxOrder = "large-first"  # within a class; Florence-2 was pretrained on large-first
     pool_bins: bool = False  # continue with a box if all location tokens together are likeliest
 
     keep: int = 3  # the last epochs that are saved, and among which one is selected

@@ -15,6 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -237,11 +238,12 @@ class BatchLoader:
     """Frames, with their pairs and their target tokens. Images are named by their indices."""
 
     def __init__(
-        self, frames: Sequence[Frame], vocabulary: Vocabulary, max_length: int, cache: FrameCache
+        self, frames: Sequence[Frame], vocabulary: Vocabulary, config: Config, cache: FrameCache
     ) -> None:
         self.frames = frames
-        self.vocabulary = vocabulary
-        self.max_length = max_length
+        self.to_tokens = partial(
+            to_tokens, vocabulary=vocabulary, max_length=config.max_length, order=config.box_order
+        )
         self.cache = cache
         self.pairs = find_pairs(frames)
         self.partner_of = dict(self.pairs) | {aerial: ground for ground, aerial in self.pairs}
@@ -249,7 +251,7 @@ class BatchLoader:
         self.left_out: list[int] = []  # for each image, the boxes that did not fit
         for frame in frames:
             boxes, labels = frame.boxes[frame.wanted], frame.labels[frame.wanted]
-            tokens, left_out = to_tokens(boxes, labels, frame.size, vocabulary, max_length)
+            tokens, left_out = self.to_tokens(boxes, labels, frame.size)
             self.targets.append(np.array(tokens, dtype=np.int32))
             self.left_out.append(left_out)
 
@@ -268,6 +270,23 @@ class BatchLoader:
             yield self.batch(group, [self.targets[image] for image in group])
 
 
+def make_curriculum(config: Config, frames: Sequence[Frame]) -> Curriculum:
+    """Without the curriculum there is no chance of a pair, and the order is a plain shuffle."""
+    steps_of_a_pass = math.ceil(len(frames) / config.global_batch)
+    return Curriculum(
+        images=len(frames),
+        pairs=find_pairs(frames),
+        batch=config.global_batch,
+        epochs=config.epochs,
+        seed=config.seed,
+        t1=config.t1,
+        t2=config.t2,
+        chances=config.pair_probability if config.uses_curriculum else (0.0, 0.0),
+        shuffle_partners=config.random_partners,
+        passes=math.ceil(max(1, config.min_steps) / max(1, config.epochs) / steps_of_a_pass),
+    )
+
+
 class TrainingLoader(BatchLoader):
     """The training split, in the curriculum's order."""
 
@@ -276,7 +295,7 @@ class TrainingLoader(BatchLoader):
     ) -> None:
         frames = with_tiles(dataset.splits["train"], config.tiles)
         cache = FrameCache(config.image_size, config.cache, pin_memory=device.type == "cuda")
-        super().__init__(frames, Vocabulary(tokenizer, dataset.classes), config.max_length, cache)
+        super().__init__(frames, Vocabulary(tokenizer, dataset.classes), config, cache)
         self.config = config
         self.all_frames = with_tiles(dataset.frames(), config.tiles)  # of every split
         self.filler: CacheFiller | None = None
@@ -284,21 +303,7 @@ class TrainingLoader(BatchLoader):
         self.augmentation = Augmentation(
             frames, cache, config.mosaic, config.flip, config.zoom, config.max_length
         )
-
-        # With no chance of a pair, the order is a plain shuffle.
-        steps_of_a_pass = math.ceil(len(frames) / config.global_batch)
-        self.curriculum = Curriculum(
-            images=len(frames),
-            pairs=self.pairs,
-            batch=config.global_batch,
-            epochs=config.epochs,
-            seed=config.seed,
-            t1=config.t1,
-            t2=config.t2,
-            chances=config.pair_probability if config.uses_curriculum else (0.0, 0.0),
-            shuffle_partners=config.random_partners,
-            passes=math.ceil(max(1, config.min_steps) / max(1, config.epochs) / steps_of_a_pass),
-        )
+        self.curriculum = make_curriculum(config, frames)
 
     def steps(self, start: int) -> Iterator[Step]:
         """From step `start` on, loaded a few ahead."""
@@ -328,11 +333,13 @@ class TrainingLoader(BatchLoader):
 
     def draw(self, images: Sequence[int], *seed: int) -> tuple[list[np.ndarray], list[Variant]]:
         """Their targets. Beyond the paper, those may be of augmented variants."""
+        if not (self.config.mosaic or self.config.flip or self.config.zoom):
+            return [self.targets[image] for image in images], []
         variants = self.augmentation.draw(seed, [self.frames[image] for image in images])
-        targets = [self.targets[image] for image in images]
-        for place, each in enumerate(variants):
-            tokens, _ = to_tokens(each.boxes, each.labels, (1, 1), self.vocabulary, self.max_length)
-            targets[place] = np.array(tokens)
+        targets = []
+        for variant in variants:
+            tokens, _ = self.to_tokens(variant.boxes, variant.labels, (1, 1))
+            targets.append(np.array(tokens))
         return targets, variants
 
     def first_batch(self) -> Batch:

@@ -125,7 +125,7 @@ def score(
     frames: Sequence[Frame],
     detections: Sequence[sv.Detections],
     classes: Sequence[str],
-    scorers: tuple[Scorer, Scorer],
+    scorers: tuple[Scorer, Scorer] = ("hotcoco", "hotcoco"),  # of `paper` and `scored`
 ) -> dict[str, Any]:
     return {
         "paper": coco_map(frames, detections, classes, "paper", scorers[0]),
@@ -256,7 +256,7 @@ def watch(net: CrossVL, dataset: Dataset) -> dict[str, Any]:
     config, device = net.config, net.florence.device
     frames = subset(dataset.splits["val"], config.watch)
     cache = FrameCache(config.image_size, config.cache)
-    loader = BatchLoader(with_tiles(frames, config.tiles), net.vocabulary, config.max_length, cache)
+    loader = BatchLoader(with_tiles(frames, config.tiles), net.vocabulary, config, cache)
     total = 0.0
     for batch in loader.batches(range(RANK, len(loader.frames), WORLD_SIZE), config.batch_size):
         with parallel.autocast(device, config.precision):

@@ -23,7 +23,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 import decode
 import demo
-from config import Config
+from config import BoxOrder, Config
 from cpa import CPA, SinglePath
 from readers.augment import change_pixels
 from readers.frames import Dataset, box_areas
@@ -154,6 +154,7 @@ def to_tokens(
     size: tuple[float, float],
     vocabulary: decode.Vocabulary,
     max_length: int,
+    order: BoxOrder = "large-first",
 ) -> tuple[list[int], int]:
     """An image's target, and how many of its boxes did not fit, which are the smallest.
 
@@ -162,23 +163,24 @@ def to_tokens(
     """
     locations = (to_bins(boxes, size) + vocabulary.first_bin).tolist()
     largest_first = np.argsort(-box_areas(boxes), kind="stable").tolist()
-    tokens_of_class: dict[int, list[int]] = {}
+    boxes_of_class: dict[int, list[list[int]]] = {}
     room = max_length - 2  # less <s> and </s>
     left_out = len(boxes)
     for box in largest_first:
         label = int(labels[box])
-        tokens = locations[box]
-        if label not in tokens_of_class:
-            tokens = vocabulary.names[label] + tokens
-        if len(tokens) > room:
+        room -= 4 if label in boxes_of_class else 4 + len(vocabulary.names[label])
+        if room < 0:
             break
-        tokens_of_class.setdefault(label, []).extend(tokens)
-        room -= len(tokens)
+        boxes_of_class.setdefault(label, []).append(locations[box])
         left_out -= 1
 
     target = [vocabulary.bos]
-    for label in sorted(tokens_of_class):
-        target += tokens_of_class[label]
+    for label, its_boxes in sorted(boxes_of_class.items()):
+        if order == "left-first":  # the demo's, which a model with no pretraining learns sooner
+            its_boxes.sort()
+        target += vocabulary.names[label]
+        for location in its_boxes:
+            target += location
     target.append(vocabulary.eos)
     return target, left_out
 

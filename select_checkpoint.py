@@ -34,10 +34,10 @@ Score = Callable[[int, str, str], dict[str, Any]]  # an epoch, a split and a vie
 
 
 def protocol(
-    epochs: Sequence[int], views: Mapping[str, Sequence[str]], score: Score
+    epochs: Sequence[int], views: Mapping[str, Sequence[str]], score: Score, kind: str = "paper"
 ) -> dict[str, Any]:
-    """`views` lists the views of val and of test, aerial first."""
-    on_val = {str(epoch): score(epoch, "val", views["val"][0])["paper"] for epoch in sorted(epochs)}
+    """`views` lists the views of val and of test, aerial first. `kind` of mAP selects."""
+    on_val = {str(epoch): score(epoch, "val", views["val"][0])[kind] for epoch in sorted(epochs)}
 
     def choose(key: str) -> dict[str, Any]:
         candidates = {epoch: figures.get(key) for epoch, figures in on_val.items()}
@@ -50,13 +50,13 @@ def protocol(
     best = result["epoch"]
     for split in views:
         result[split] = {view: score(best, split, view) for view in views[split]}
-        result["gap"][split] = view_gap(result[split])
+        result["gap"][split] = view_gap(result[split], kind)
     return result
 
 
-def view_gap(scores: dict[str, dict[str, Any]]) -> float | None:
+def view_gap(scores: dict[str, dict[str, Any]], kind: str) -> float | None:
     """Ground mAP less aerial mAP, as in the paper's Table 3."""
-    mean_ap = {view: figures["paper"]["mAP"] for view, figures in scores.items()}
+    mean_ap = {view: figures[kind]["mAP"] for view, figures in scores.items()}
     if mean_ap.get("ground") is None or mean_ap.get("aerial") is None:
         return None
     return mean_ap["ground"] - mean_ap["aerial"]

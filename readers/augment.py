@@ -57,9 +57,6 @@ class Augmentation:
         self.most_boxes = max_length // 5  # four tokens each, and room for the names
 
     def draw(self, seed: Sequence[int], frames: Sequence[Frame]) -> list[Variant]:
-        """One for each frame; or none at all, if nothing is to be changed."""
-        if not (self.mosaic or self.flip or self.zoom):
-            return []
         rng = np.random.default_rng([*seed, 2])  # apart from the curriculum's draws
         variants = []
         for frame, change in zip(frames, self.draw_changes(rng, len(frames)), strict=True):

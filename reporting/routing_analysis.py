@@ -6,18 +6,19 @@ those statistics held at their mean.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from config import Config
 from decode.fast_path import standing_in
 from decode.loading import find_checkpoint
 from decode.vocabulary import Vocabulary
 from model import CrossVL
-from readers.frames import Dataset
+from readers.frames import Dataset, Frame
 from readers.images import FrameCache
 from runtime.cli import Problem, progress
 from runtime.code_hash import CODE_HASH
@@ -36,24 +37,9 @@ def stored(run: Run) -> dict[str, Any] | None:
 
 
 @torch.no_grad()
-def analyse(
-    run: Run, dataset: Dataset, batch_loader: Callable[..., Any], device: torch.device
-) -> dict[str, Any]:
-    """For each validation image: its view, its object count, and under each of TEXTS its
-    complexity scores and gate weights [P]. `batch_loader` is data.py's BatchLoader.
-
-    It is stored with the run, since a later cpa.py may route otherwise. One that is measured by
-    other code than the run's says so, and is not stored.
-    """
-    config = run.config()
-    net = CrossVL.load(run.folder, device)
-    frames = dataset.splits["val"]
-    vocabulary = Vocabulary(net.processor.tokenizer, dataset.classes)
-    cache = FrameCache(config["settings"]["image_size"], config["settings"]["cache"])
-    loader = batch_loader(frames, vocabulary, net.max_length, cache)
-    size = config["settings"]["batch_size"]
-    batches = loader.batches(range(len(frames)), size)
-
+def measure(cpa: Any, frames: Sequence[Frame], passes: Iterable[object]) -> dict[str, Any]:
+    """For each frame: its view, its object count, and under each of TEXTS its complexity scores
+    and gate weights [P]. Each step through `passes` must run the network on the next frames."""
     calls = []  # the arguments of CPA.route
 
     def route(plain: Callable[..., Any], *arguments: Any) -> Any:
@@ -61,29 +47,48 @@ def analyse(
         return plain(*arguments)
 
     routed = []  # of each batch's last call, which is that of the losses
-    with standing_in([(net.cpa, "route", route)]):
-        for batch in progress(batches, "routing", total=math.ceil(len(frames) / size)):
-            net(batch.to(device))
+    with standing_in([(cpa, "route", route)]):
+        for _ in passes:
             routed.append(calls[-1])
             calls.clear()
     visual_stats, text_stats, *others = map(torch.cat, zip(*routed, strict=True))
     held = text_stats.mean(0).expand_as(text_stats)
 
     result: dict[str, Any] = {
-        "pathways": list(net.cpa.pathways),
+        "pathways": list(cpa.pathways),
         "view": [frame.view for frame in frames],
         "objects": [int(frame.wanted.sum()) for frame in frames],
     }
     for name, stats in zip(TEXTS, (text_stats, held), strict=True):
-        out = net.cpa.route(visual_stats, stats, *others)
-        if not out["aligned"].isfinite().all():  # as are the layers that a checkpoint lacks
-            raise Problem(f"{run.folder}: its CPA has other layers than today's cpa.py")
+        out = cpa.route(visual_stats, stats, *others)
         result[name] = {
             "complexity": out["complexity"].tolist(),
             "weights": out["weights"].tolist(),
             "aligned_spread": out["aligned"].std(0, correction=0).mean().item(),
         }
-    if config["code_hash"].endswith(CODE_HASH):
+    return result
+
+
+def analyse(
+    run: Run, dataset: Dataset, batch_loader: Callable[..., Any], device: torch.device
+) -> dict[str, Any]:
+    """A run's routing on validation. `batch_loader` is data.py's BatchLoader.
+
+    It is stored with the run, since a later cpa.py may route otherwise. One that is measured by
+    other code than the run's says so, and is not stored.
+    """
+    config = Config.of_checkpoint(run.config()["settings"])
+    net = CrossVL.load(run.folder, device)
+    frames = dataset.splits["val"]
+    vocabulary = Vocabulary(net.processor.tokenizer, dataset.classes)
+    loader = batch_loader(frames, vocabulary, config, FrameCache(config.image_size, config.cache))
+    batches = loader.batches(range(len(frames)), config.batch_size)
+    batches = progress(batches, "routing", total=math.ceil(len(frames) / config.batch_size))
+
+    result = measure(net.cpa, frames, (net(batch.to(device)) for batch in batches))
+    if math.isnan(result["as trained"]["aligned_spread"]):  # as are layers that a checkpoint lacks
+        raise Problem(f"{run.folder}: its CPA has other layers than today's cpa.py")
+    if run.config()["code_hash"].endswith(CODE_HASH):
         write_json(analysis_file(run), result, indent=None)
     else:
         result["other_code"] = True

@@ -103,12 +103,17 @@ def one_score(name: str, result: dict[str, Any]) -> str:
     return "\n".join(lines + threshold_lines(result))
 
 
-def run_result(run: Run) -> str:
-    result = read_json(run.result_file)
+def by_split_and_view(result: dict[str, Any]) -> Results:
     scores = {}
     for split in result["gap"]:
         for view, figures in result[split].items():
             scores[split_and_view(split, view)] = figures
+    return scores
+
+
+def run_result(run: Run) -> str:
+    result = read_json(run.result_file)
+    scores = by_split_and_view(result)
     candidates = []
     for epoch, value in result["candidates"].items():
         candidates.append(f"epoch {epoch}: {two_decimals(value)}")
