@@ -22,7 +22,7 @@ MINUTES = 10  # the parts that it leaves no time for are named, and can be run b
 PARTS = (  # the most useful first; compiling takes minutes, so it comes last
     "bench.py --only train_defaults --no-compile",
     "bench.py --only detect_best_batch --no-compile",
-    "-m pytest -q --tb=short tests/test_cuda.py tests/fast/test_graphs.py",
+    "-m pytest -q --tb=short tests/test_cuda.py",
     "bench.py --only files_to_map --no-compile",
     "bench.py --only train_defaults",
     "bench.py --only detect_best_batch",

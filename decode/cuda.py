@@ -1,4 +1,4 @@
-"""Two short cuts for an NVIDIA GPU. docs/speed.md has what each is worth.
+"""Two short cuts for an NVIDIA GPU.
 
 Shapes: R rows, H heads, L tokens of a cache, D features of a head.
 """

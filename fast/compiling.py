@@ -32,9 +32,9 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, fullgraph=True, dynamic=False, backend=BACKEND)
 
 
-def works(what: str, check: Callable[[], None], tool: str = "torch.compile") -> bool:
+def works(what: str, check: Callable[[], None]) -> bool:
     """`check` builds the fast code and compares its results. If it fails, say so in a line."""
-    part = f"{what} goes on without {tool}"
+    part = f"{what} goes on without torch.compile"
     if part in failures:
         return False
     try:

@@ -19,7 +19,6 @@ from torch import Tensor
 from decode.fast_path import Disagreement, FastPath, StandIn, standing_in
 from fast import agreement, compiling, layers, memory
 from fast.agreement import run_pass
-from fast.graphs import Replays
 from fast.layers import Runner
 from fast.packing import Grid, Shapes
 from model import Batch, CrossVL
@@ -27,7 +26,6 @@ from runtime.cli import say
 from runtime.parallel import WORLD_SIZE, compute_dtype
 
 LOSS_CHUNK = 512  # tokens whose logits exist at one time
-SHARE_FOR_GRAPHS = 0.6  # of the card; a graph keeps its memory, and validation needs some too
 
 
 def speed_up_training(
@@ -57,8 +55,6 @@ def speed_up_training(
         start = time.monotonic()
         if fast.compile(first, Shapes.for_targets(lengths, len(first.lengths)), dtype):
             say(f"compiled in {time.monotonic() - start:.0f} s, and it agrees with the plain pass")
-    if fast.path.on and not fast.checkpointing and share < SHARE_FOR_GRAPHS:
-        fast.record(first, dtype)
     return fast
 
 
@@ -91,7 +87,6 @@ class FastTraining:
         self.path = FastPath(net.florence, on)
         self.checkpointing = checkpointing
         self.shapes: Shapes | None = None  # of the micro-batches that run compiled
-        self.replays = Replays()
         self.loss_chunk = LOSS_CHUNK
         net.forward = partial(self.forward, net.forward)
 
@@ -114,10 +109,10 @@ class FastTraining:
         run = Runner(self.checkpointing, compile=grid.fixed)
 
         def tower(_plain: Any, images: Tensor) -> Any:
-            return self.replays.run(layers.TOWER, layers.vision_tower, florence, run, images)
+            return layers.vision_tower(florence, run, images)
 
         def encoder(_plain: Any, *, inputs_embeds: Tensor) -> Any:
-            return self.replays.run(layers.ENCODER, layers.encoder, florence, run, inputs_embeds)
+            return layers.encoder(florence, run, inputs_embeds)
 
         def decoder(
             _plain: Any,
@@ -217,19 +212,6 @@ class FastTraining:
         if not compiling.works("training", build):
             self.shapes = None
         return self.shapes is not None
-
-    def record(self, first: Batch, dtype: torch.dtype) -> None:
-        """A replay draws the same dropout from one seed, so it is checked with dropout on. Two
-        ordinary passes show how much the GPU's order of summation alone changes."""
-
-        def build() -> None:
-            one, two = run_pass(self.net, first, dtype), run_pass(self.net, first, dtype)
-            with self.replays.recording():
-                run_pass(self.net, first, dtype)
-            agreement.compare(run_pass(self.net, first, dtype), one, two, dtype)
-
-        if not compiling.works("training", build, "CUDA graphs"):
-            self.replays = Replays()
 
 
 def compiled_cpa(grid: Grid, run: Runner, plain: Any, *inputs: Tensor, **options: Any) -> Any:

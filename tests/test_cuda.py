@@ -99,7 +99,7 @@ def test_steps_with_dropout_learn_and_never_wait(compiler, device, tmp_path, com
     (batch,) = batches_of(*random_examples(processor, [3, 0, 20]), 3)
     del net.forward  # make_net's fast path
     fast = speed_up_training(net.to(device), lambda: batch, [max(batch.lengths)], steps=40)
-    assert len(fast.replays.graphs) == 2 and (fast.shapes is not None) == compile
+    assert (fast.shapes is not None) == compile
     optimizer, scaler = make_optimizer(net.parameters(), config), torch.amp.GradScaler(device.type)
     monitor = Monitor(Run(tmp_path), 0, 40, device, wandb=None)
     try:

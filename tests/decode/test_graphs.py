@@ -1,4 +1,4 @@
-"""CUDA graphs on a GPU if there is one. Without one, an imitation has their rules: recording
+"""The token loop's CUDA graphs, against an imitation that has their rules: recording
 changes nothing, and a replay repeats the same operators on the same memory, with no Python."""
 
 from types import SimpleNamespace
@@ -6,15 +6,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import batches_of, fast_detector, generate, gradients, make_net, random_examples, run_step, tokens_of
+from helpers import fast_detector, generate, tokens_of
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from config import Config
 from decode import cuda, token_loop
 from decode.token_loop import TokenLoop
-from fast import agreement, layers
-from runtime.parallel import use_device
 
 CANNOT_BE_RECORDED = {"_local_scalar_dense", "nonzero", "lift_fresh"}  # they wait, or copy from the host
 
@@ -51,60 +48,6 @@ def imitation(buffers=()):
         return tape, result
 
     return SimpleNamespace(record=record)
-
-
-@pytest.fixture
-def device(monkeypatch):
-    if not torch.cuda.is_available():
-        monkeypatch.setattr("fast.graphs.Recorder", lambda _: imitation())
-        monkeypatch.setattr("fast.cpu.on_plain_cpu", lambda _: False)
-    with use_device("auto") as device:
-        yield device
-
-
-@pytest.mark.parametrize("lora", [False, True])
-def test_replayed_steps_are_the_ordinary_steps_with_dropout_and_accumulation(compiler, device, lora):
-    results = []
-    for replayed in (False, True):
-        net, processor = make_net(dropout=0.1, lora=lora)
-        batches = batches_of(*random_examples(processor, [3, 0, 20, 5, 1]), 2)  # the last is short
-        net.to(device)
-        if replayed:
-            net.fast.record(batches[0].to(device), torch.float32)
-            assert layers.ENCODER in net.fast.replays.graphs
-        optimizer = torch.optim.SGD(net.parameters(), 0.1)
-        for _ in range(3):  # a graph must read the weights as they are now
-            out = run_step(net, batches, Config(precision="fp32"), optimizer=optimizer)
-        results.append(gradients(net) | out)
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
-
-
-def test_a_fork_may_run_two_passes_before_one_backward_or_freeze_a_part_later(compiler, device):
-    results = []
-    for replayed in (False, True):
-        net, processor = make_net(cpa=False)
-        one, two = (batch.to(device) for batch in batches_of(*random_examples(processor, [3, 0, 20, 5]), 2))
-        net.to(device)
-        if replayed:
-            net.fast.record(one, torch.float32)
-        (net(one)["detection"].mean() + 2 * net(two)["detection"].mean()).backward()
-        net.florence.model.vision_tower.convs.requires_grad_(False)
-        net(two)["detection"].mean().backward()
-        results.append(gradients(net))
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_in_half_precision_a_replay_reads_the_weights_as_they_are_now(compiler, device, dtype):
-    net, processor = make_net(dropout=0.1)
-    (batch,) = (batch.to(device) for batch in batches_of(*random_examples(processor, [3, 2], size=32), 2))
-    net.to(device).fast.record(batch, dtype)
-    with torch.no_grad():
-        for parameter in net.parameters():
-            parameter *= 1.2
-    replayed = agreement.run_pass(net, batch, dtype)
-    net.fast.replays.graphs.clear()
-    torch.testing.assert_close(replayed.losses, agreement.run_pass(net, batch, dtype).losses, atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("pool_bins", [False, True])
