@@ -25,6 +25,7 @@ from model import Batch, CrossVL
 from runtime.cli import say
 from runtime.parallel import WORLD_SIZE, compute_dtype
 
+CHECKED_PIXELS = 128  # a side
 LOSS_CHUNK = 512  # tokens whose logits exist at one time
 
 
@@ -37,7 +38,7 @@ def speed_up_training(
     dtype = compute_dtype(config.precision, device)
     fast = FastTraining(net, on=config.fast)
     if config.fast:
-        fast.check(first_batch().to(device), dtype)
+        fast.check(sample_to_check(net, first_batch().to(device)), dtype)
 
     # A CPU always gets checkpointing: running out of memory there kills the process without a word.
     share = fit_the_card(net, first_batch, lengths) if device.type == "cuda" else math.inf
@@ -56,6 +57,23 @@ def speed_up_training(
         if fast.compile(first, Shapes.for_targets(lengths, len(first.lengths)), dtype):
             say(f"compiled in {time.monotonic() - start:.0f} s, and it agrees with the plain pass")
     return fast
+
+
+def sample_to_check(net: CrossVL, batch: Batch) -> Batch:
+    """A CPU takes minutes over a whole micro-batch of large images, so it checks a corner of each
+    image and an eighth of each target, unless a fork's network needs its own sizes."""
+    if not batch.pixels.is_cpu or batch.pixels.shape[1] <= CHECKED_PIXELS:
+        return batch
+    lengths = [math.ceil(length / 8) for length in batch.lengths]
+    targets = [row[:length].tolist() for row, length in zip(batch.targets, lengths, strict=True)]
+    corners = batch.pixels[:, :CHECKED_PIXELS, :CHECKED_PIXELS]
+    small = replace(Batch.of(corners, targets), views=batch.views, partners=batch.partners)
+    try:
+        with torch.no_grad():
+            net.eval()(small)
+    except Exception:  # a fork can fail in any way
+        return batch
+    return small
 
 
 def fit_the_card(net: CrossVL, first_batch: Callable[[], Batch], lengths: Sequence[int]) -> float:

@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import batches_of, gradients, make_net, plain_loss, random_examples, run_step
+from helpers import batches_of, gradients, make_net, net_of, plain_loss, random_examples, run_step, small_florence
 
 from config import Config
-from fast import cpu, layers
+from fast import cpu, layers, speed_up_training
 from model import Batch
 
 
@@ -68,3 +68,19 @@ def test_attention_with_dropout_is_sdpa_on_the_real_tokens(causal, lengths):
     torch.testing.assert_close(cpu.attend_with_dropout(q, k, v, 1e-9, causal, lengths), expected)
     draws = torch.stack([cpu.attend_with_dropout(q, k, v, 0.5, causal, lengths) for _ in range(400)])
     assert draws.std(0).max() > 0.5 > (draws.mean(0) - expected).abs().max()
+
+
+@pytest.mark.parametrize("needs_its_size", [False, True])
+def test_a_cpu_checks_a_corner_of_large_images_unless_a_fork_needs_them_whole(needs_its_size):
+    florence, processor = small_florence()
+    net = net_of(florence, processor)
+    batch = Batch.of(*random_examples(processor, [9, 3], size=144))
+    encode, sides = net.encode, []
+
+    def fork(pixels):
+        sides.append(pixels.shape[1])
+        return encode(pixels + torch.zeros(144, 144, 3) if needs_its_size else pixels)
+
+    net.encode = fork
+    assert speed_up_training(net, lambda: batch, batch.lengths, steps=1).path.on and net.training
+    assert sides[1:] == [144 if needs_its_size else 128] * 2
