@@ -33,24 +33,26 @@ BoxOrder = Literal["large-first", "left-first"]
 @dataclass
 class Config:
     """Fine-tune Florence-2, select an epoch on validation, and test it.
-    With no data, run the built-in demo."""
+    With no --data, run the built-in demo, which has smaller defaults of its own."""
 
+    # baseline is plain fine-tuning; cpa adds the routing module and its two losses; curriculum
+    # starts with batches of ground-aerial pairs; both is the paper's CrossVL
     method: Method = "both"
-    seed: int = 42
-    recipe: Literal["paper", "strong"] = "paper"  # strong is our own defaults, for small data
-    data: tuple[str, ...] = ()  # a folder or data.yaml, or ground and aerial ones; or $MAVREC_ROOT
-    model: str = FLORENCE  # a hub name, a checkpoint, a run to train on from, or the demo's `tiny`
+    seed: int = 42  # of the initial weights, the order of the data and dropout
+    recipe: Literal["paper", "strong"] = "paper"  # strong adds augmentation, for small data sets
+    data: tuple[str, ...] = ()  # a folder or data.yaml, or GROUND AERIAL; by default $MAVREC_ROOT
+    model: str = FLORENCE  # a hub name, a checkpoint, a run's folder, or the demo's `tiny`
     out: str | None = None  # the run's folder; by default runs/METHOD-SEED
     tag: str | None = None  # a name for your change to the code, which keeps its runs apart
-    limit: int | None = None  # use this many images of each split, for a quick, partial run
-    classes: tuple[str, ...] = ()  # keep only these; OLD=NEW renames one, or merges it into another
+    limit: int | None = None  # use this many images of each split, for a quick trial
+    classes: tuple[str, ...] = ()  # keep only these classes; OLD=NEW renames or merges one
 
-    epochs: int = 10  # 0 scores the model untuned
-    batch_size: int = 8  # images in one forward pass
-    accumulation: int = 2  # batch size x accumulation images make a step, on all processes together
+    epochs: int = 10  # 0 scores the model without training it
+    batch_size: int = 8  # images in one forward pass; by default halved until it fits the GPU
+    accumulation: int = 2  # a step has batch size x accumulation images, on all GPUs together
     image_size: int = 768  # Florence-2's own size; the supplement says 384
-    max_length: int = 1024  # tokens in a target or an output
-    lr: float = 1e-6
+    max_length: int = 1024  # the most tokens in a target or an output
+    lr: float = 1e-6  # the peak learning rate
     scheduler: Literal["cosine", "constant"] = "cosine"
     warmup_steps: int = 500  # or a tenth of the run, if that is less
     weight_decay: float = 0.01
@@ -58,37 +60,37 @@ class Config:
     eps: float = 1e-8
     max_grad_norm: float = 1.0
     precision: Precision = "auto"  # auto is fp16 on CUDA and fp32 elsewhere
-    gradient_checkpointing: Switch = None  # by default on, unless a GPU has the memory to spare
+    gradient_checkpointing: Switch = None  # by default on a CPU, and on a GPU that needs it
 
-    align_weight: float = 0.1  # of CPA's L_align
-    entropy_weight: float = 0.01  # of CPA's L_reg; a negative one spreads the routing
+    align_weight: float = 0.1  # the weight of CPA's alignment loss
+    entropy_weight: float = 0.01  # the weight of the gate's entropy; below 0, it spreads routing
     single_path: bool = False  # one linear pathway in place of CPA, as in the paper's Table 2
-    t1: float = 0.3  # the share of training until which every image comes with its partner
-    t2: float = 0.7  # and the share from which none does
+    t1: float = 0.3  # until this fraction of training, every image comes with its partner
+    t2: float = 0.7  # from this fraction of training on, no image does
     pair_probability: tuple[float, float] = (1.0, 0.0)  # the chance of a pair before t1, after t2
     random_partners: bool = False  # pair each image with any image of the other view
-    lora: int = 0  # train only adapters of this rank; the paper tried 16
+    lora: int = 0  # train only LoRA adapters of this rank; the paper tried 16
     lora_alpha: int = 32
 
-    freeze: Literal["nothing", "vision"] = "nothing"  # vision leaves DaViT as it is
-    min_steps: int = 0  # an epoch goes over small data several times, so that a run has this many
-    tiles: int = 1  # also look at each frame as n x n overlapping tiles
-    mosaic: float = 0.0  # the chance that an image is pieced together with three others
-    flip: float = 0.0  # the chance of a mirror image
-    zoom: float = 0.0  # show an image up to 1 + this times larger or smaller, and shifted
-    box_order: BoxOrder = "large-first"  # within a class; Florence-2 was pretrained on large-first
-    pool_bins: bool = False  # continue with a box if all location tokens together are likeliest
+    freeze: Literal["nothing", "vision"] = "nothing"  # vision freezes the image encoder, DaViT
+    min_steps: int = 0  # repeat the data within each epoch, until the run has this many steps
+    tiles: int = 1  # also train and detect on each image's n x n overlapping tiles
+    mosaic: float = 0.0  # the chance that an image becomes a mosaic with three others
+    flip: float = 0.0  # the chance of a horizontal flip
+    zoom: float = 0.0  # scale each image up or down by at most 1 + this, and shift it
+    box_order: BoxOrder = "large-first"  # the order of a class's boxes in a target
+    pool_bins: bool = False  # write a box if all location tokens together are the likeliest choice
 
-    keep: int = 3  # the last epochs that are saved, and among which one is selected
-    nms: float = 0.5  # the IoU threshold
-    watch: int = 32  # validation images scored after each epoch, for watching only
-    eval_batch_size: int | None = None  # images decoded together; by default what suits the device
+    keep: int = 3  # save this many last epochs, and select among them
+    nms: float = 0.5  # the IoU threshold of non-maximum suppression
+    watch: int = 32  # validation images to score after each epoch; they select nothing
+    eval_batch_size: int | None = None  # images decoded together; by default what fits the device
 
-    device: str = "auto"
-    workers: int = CORES  # that load images; by default one for each core
-    cache: bool = True  # keep resized frames on disk, in $CROSSVL_CACHE or ~/.cache/crossvl
+    device: str = "auto"  # auto is cuda if there is a GPU, and else cpu
+    workers: int = CORES  # threads that load images; by default one for each core
+    cache: bool = True  # keep resized images on disk, in $CROSSVL_CACHE or ~/.cache/crossvl
     fast: bool = True  # --no-fast runs transformers' own layers and its generate
-    compile: Switch = None  # torch.compile training and detection; by default on CUDA
+    compile: Switch = None  # use torch.compile; by default on CUDA, for 20,000 images or more
     save_minutes: float = 5.0  # how often to save the state that a killed run resumes from
     wandb: bool = False  # send the log to Weights & Biases
 
@@ -168,6 +170,9 @@ TINY: dict[str, Any] = {
     "workers": 0,
 }
 
+# And for the tiny model on the demo's scenes. With these, its seeds agree within 2 mAP.
+DEMO: dict[str, Any] = {"epochs": 7, "box_order": "left-first"}
+
 # The defaults that differ for --recipe strong. docs/your-data.md has what each is worth.
 STRONG: dict[str, Any] = {"mosaic": 0.5, "flip": 0.5, "zoom": 0.3, "pool_bins": True}
 
@@ -192,9 +197,11 @@ def flags_in(args: Sequence[str]) -> set[str]:
     return {flag.removeprefix("__").removeprefix("no_") for flag in flags}
 
 
-def defaults_for(model: str, recipe: str, lora: int) -> dict[str, Any]:
+def defaults_for(model: str, recipe: str, lora: int, data: Sequence[str]) -> dict[str, Any]:
     """Those that differ from Config's."""
     defaults = dict(TINY) if model == "tiny" else {}
+    if model == "tiny" and not data:
+        defaults |= DEMO
     if recipe == "strong":
         defaults |= STRONG
         defaults["min_steps"] = 8000 if model == "tiny" else 2000  # tiny starts from nothing
@@ -213,7 +220,7 @@ def read_config(args: Sequence[str]) -> Config:
     if not config.data and "model" not in given:
         config.model = "tiny"
 
-    for name, value in defaults_for(config.model, config.recipe, config.lora).items():
+    for name, value in defaults_for(config.model, config.recipe, config.lora, config.data).items():
         if name not in given:
             setattr(config, name, value)
     if "epochs" in given and "min_steps" not in given:
@@ -247,6 +254,8 @@ def inherit(config: Config) -> None:
     trained["image_size"] = processor["image_processor"]["size"]["height"]
     for name in ({"image_size", "tiles", "max_length", "nms"} & trained.keys()) - config.given:
         setattr(config, name, trained[name])
+    if "box_order" in trained.get("settings", {}) and "box_order" not in config.given:
+        config.box_order = trained["settings"]["box_order"]
     if trained.get("pool_bins") and "pool_bins" not in config.given:
         config.pool_bins = True
     is_tiny = checkpoint["text_config"]["d_model"] == demo.WIDTH
@@ -254,6 +263,16 @@ def inherit(config: Config) -> None:
         config.lr = TINY["lr"]  # Florence-2's rate would not move it
     if "classes" not in config.given and its_rules() > 2:
         config.classes = tuple(trained.get("chosen_classes", ()))
+
+
+def keep_stored_defaults(config: Config) -> None:
+    """A demo run that was begun before DEMO existed resumes with the settings that it had."""
+    folder = run_path(config)
+    stored = Run(folder).begun().get("settings")
+    if stored and not config.data and "box_order" not in stored:
+        config.out = str(folder)
+        for name in DEMO.keys() - config.given:
+            setattr(config, name, stored.get(name, getattr(Config, name)))
 
 
 def check(config: Config) -> None:
@@ -321,7 +340,7 @@ def check_tiles(n: int) -> None:
 def default_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """For a run's model and recipe."""
     model, recipe = settings["model"], settings.get("recipe", "paper")
-    defaults = Config(**defaults_for(model, recipe, settings["lora"]))
+    defaults = Config(**defaults_for(model, recipe, settings["lora"], settings["data"]))
     if model == "tiny":
         defaults.model = model
     return defaults.settings()

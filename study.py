@@ -11,6 +11,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import tyro
 
@@ -32,14 +33,15 @@ EXPERIMENTS = {
     "random-partners": "--method curriculum --random-partners",
     "other-sign": "--method cpa --entropy-weight=-0.01",
 }
+LISTED = "; ".join(f"{name} ({flags})" for name, flags in EXPERIMENTS.items())
 HERE = Path(__file__).parent
 
 
 @dataclass
 class Options:
-    """Train, select and report. Flags that are not listed here go to train.py."""
+    """Train each experiment with each seed, and write a report. Other flags go to train.py."""
 
-    experiments: tuple[str, ...] = METHODS  # names from EXPERIMENTS in study.py, or `all`
+    experiments: Annotated[tuple[str, ...], tyro.conf.arg(help=f"all, or {LISTED}")] = METHODS
     seeds: tuple[int, ...] = (42, 123, 789)
     out: Path | None = None  # the folder that holds the runs; by default runs, or runs/demo
     jobs: int | None = None  # runs at a time; by default one for each GPU, or two on the CPU

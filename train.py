@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from config import Config, read_config, refuse_unused_flags, run_path
+from config import Config, keep_stored_defaults, read_config, refuse_unused_flags, run_path
 from data import Dataset, Step, TrainingLoader, load_training_data
 from evaluate import watch
 from fast import speed_up_training
@@ -145,6 +145,7 @@ def train(config: Config, run: Run, dataset: Dataset, device: torch.device) -> N
 @one_line_errors()
 def main() -> None:
     config = read_config(sys.argv[1:])
+    keep_stored_defaults(config)
     refuse_unused_flags(config)
     run = Run(run_path(config))
     with use_device(config.device) as device:

@@ -27,6 +27,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the root's files
 from config import Config, Method, check
 from cpa import CPA
 from data import Step, load_training_data, make_curriculum, subset
+from decode.loading import quiet_transformers
 from decode.names import labels_for
 from evaluate import score
 from readers.augment import Augmentation, Variant, change_pixels
@@ -35,7 +36,7 @@ from readers.images import FrameCache
 from reporting import pictures, results, routing_analysis, terminal
 from runtime.cli import Problem, one_line_errors, progress
 from runtime.files import is_unused, write_json
-from runtime.parallel import autocast, copy_to_cpu, find_device, prefetch
+from runtime.parallel import Precision, copy_to_cpu, find_device, prefetch
 from runtime.run_folder import Run
 from select_checkpoint import protocol
 from train import learning_rate, make_optimizer, train_step
@@ -59,6 +60,7 @@ class Options:
     mosaic: float = 0.0  # these three are train.py's augmentations
     flip: float = 0.5
     zoom: float = 0.3
+    precision: Precision = "auto"  # of training; auto is fp16 on CUDA and fp32 elsewhere
     device: str = "auto"
 
 
@@ -71,6 +73,7 @@ class Batch:
         return Batch(self.pixels.to(device), self.truth)
 
 
+@quiet_transformers()
 def load_detr(name: str, classes: list[str]) -> Any:
     """With a head for our classes. A class that the model knows by name keeps its weights."""
     old = AutoModelForObjectDetection.from_pretrained(name)
@@ -107,7 +110,8 @@ class Net(nn.Module):
             boxes = corners_to_center_format(torch.tensor(each.boxes, device=device).float())
             labels.append({"boxes": boxes, "class_labels": torch.tensor(each.labels).to(device)})
         images = self.processor(list(batch.pixels.permute(0, 3, 1, 2)), return_tensors="pt")
-        outputs = self.detr(images.pixel_values, labels=labels or None)
+        pixels = images.pixel_values.contiguous(memory_format=torch.channels_last)  # it is faster
+        outputs = self.detr(pixels, labels=labels or None)
 
         out = {"outputs": outputs}
         if labels:  # train_step takes sums, and DETR's loss is a mean
@@ -149,16 +153,13 @@ def train(net: Net, config: Config, frames: list[Frame]) -> dict[int, Any]:
 def forward_passes(net: Net, config: Config, frames: Sequence[Frame]) -> Iterator[Any]:
     images = FrameCache(config.image_size)
     for frame in progress(frames, "detecting"):
-        with autocast(net.detr.device, config.precision):
-            out = net.eval()(Batch(images.batch([frame])).to(net.detr.device))
-        yield out["outputs"]
+        yield net.eval()(Batch(images.batch([frame])).to(net.detr.device))["outputs"]
 
 
 def detect(net: Net, config: Config, frames: Sequence[Frame]) -> list[sv.Detections]:
     """Every query's box, since DETR needs no NMS and mAP ranks them."""
     detections = []
     for frame, outputs in zip(frames, forward_passes(net, config, frames), strict=True):
-        outputs.pred_boxes = outputs.pred_boxes.float()
         (found,) = net.processor.post_process_object_detection(outputs, 0, [frame.size[::-1]])
         detections.append(sv.Detections.from_transformers(found))
     return detections

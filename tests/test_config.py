@@ -1,10 +1,11 @@
+import json
 import os
 from dataclasses import asdict
 
 import pytest
 from helpers import refusal, train
 
-from config import TINY, Config, read_config, run_path
+from config import DEMO, TINY, Config, keep_stored_defaults, read_config, run_path
 
 
 @pytest.fixture(autouse=True)
@@ -35,9 +36,8 @@ def test_defaults_are_the_papers_and_flags_beat_tinys(monkeypatch):
         "image_size": 768,
     }
     assert asdict(read_config(["--data", "x"])).items() >= paper.items()
-    assert (
-        read_config([]) == Config(model="tiny", **TINY) and run_path(read_config([])).as_posix() == "runs/demo/both-42"
-    )
+    assert read_config([]) == Config(model="tiny", **TINY | DEMO)
+    assert run_path(read_config([])).as_posix() == "runs/demo/both-42"
     own = read_config(["--data", "x", "--model", "tiny", "--lr", "1e-6"])
     assert (own.lr, own.image_size, run_path(own).as_posix()) == (1e-6, 64, "runs/both-42-lr=1e-06-model=tiny")
     monkeypatch.setenv("MAVREC_ROOT", "x")
@@ -55,7 +55,7 @@ def test_defaults_are_the_papers_and_flags_beat_tinys(monkeypatch):
         ("--compile", "compile", True),
         ("--data x --no-compile", "compile", False),
         ("--data x", "compile", None),
-        ("--tag epochs", "epochs", 4),
+        ("--tag epochs", "epochs", 7),
         (f"--model {Config.model}", "image_size", 768),
     ],
 )
@@ -100,3 +100,15 @@ def test_a_limit_makes_a_quick_trial_and_a_run_that_has_begun_keeps_its_length(t
     assert read_config(flags).min_steps == 0 and read_config([*flags, "--min-steps", "9"]).min_steps == 9
     (tmp_path / "config.json").write_text('{"format": 2, "settings": {"min_steps": 8000}}')
     assert read_config(flags).min_steps == 8000
+
+
+def test_a_demo_run_of_an_earlier_release_resumes_with_its_own_defaults(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = Config(model="tiny", **TINY).settings()
+    del settings["box_order"], settings["fast"]
+    (folder := tmp_path / "runs/demo/both-42").mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps({"format": 2, "settings": settings, "code_hash": "earlier"}))
+    (folder / "state.pt").touch()
+    keep_stored_defaults(config := read_config([]))
+    assert (config.epochs, config.box_order, run_path(config).resolve()) == (4, "large-first", folder)
+    assert not config.changes_from(settings, flags_only=False)

@@ -15,6 +15,7 @@ from helpers import (
     sure_of,
 )
 
+import demo
 from config import Config
 from decode.vocabulary import Vocabulary
 from model import Batch, to_tokens
@@ -121,3 +122,11 @@ def test_a_crowded_image_keeps_its_largest_boxes_whole(vocabulary):
     found = vocabulary.parse(sure_of(vocabulary, tokens), (1000, 1000))
     assert 1020 < len(tokens) <= 1024 and not found.metadata["cut_off"]
     assert sorted(found.xyxy[:, 2] - 0.5) == sorted(sides)[left_out:]
+
+
+def test_left_first_reorders_a_classs_boxes_and_still_leaves_out_the_smallest():
+    vocabulary = Vocabulary(demo.make_tokenizer(CLASSES), CLASSES)
+    boxes, labels = np.array([[500, 0, 900, 400], [0, 0, 10, 10], [100, 0, 200, 100]]), np.zeros(3, int)
+    for order, lefts in (("large-first", [500, 100]), ("left-first", [100, 500])):
+        tokens, left_out = to_tokens(boxes, labels, (1000, 1000), vocabulary, 12, order)
+        assert [token - vocabulary.first_bin for token in tokens[-9:-1:4]] == lefts and left_out == 1
