@@ -8,6 +8,7 @@ import pytest
 # Before the project is imported: tests use a cache of their own, and never the user's data.
 os.environ["CROSSVL_CACHE"] = tempfile.mkdtemp(prefix="crossvl-tests-")
 os.environ.pop("MAVREC_ROOT", None)
+os.environ["OMP_NUM_THREADS"] = "1"  # the models are small, so `pytest -n` uses the cores better
 
 
 def pytest_unconfigure():

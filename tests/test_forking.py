@@ -7,6 +7,7 @@ import textwrap
 
 import numpy as np
 import pytest
+from forked import Forked
 from helpers import QUICK, ROOT, call, finish, refusal, spawn
 
 from decode import Detector
@@ -48,17 +49,17 @@ def recipe(heading):
 def test_the_recipe_that_changes_inference(scenes, tmp_path):
     copy_of_the_code(tmp_path)
     command = ["train.py", *QUICK, "--data", scenes, "--epochs", 2, "--keep", 1, "--min-steps", 100]
-    original = finish(spawn(*command, cwd=tmp_path))
+    original = finish(Forked(*command, cwd=tmp_path))
     lines = textwrap.indent(recipe("Feed CPA's vector to the decoder"), " " * 8)
     edit(tmp_path / "model.py", r" +return visual, memory\n", lambda line: lines + line)
 
-    out, err = spawn(*command, cwd=tmp_path).communicate()
+    out, err = Forked(*command, cwd=tmp_path).communicate()
     assert "selected epoch" in out and "fast path" not in err and "failed" not in err, err
     before, fork = (Run(tmp_path / printed.splitlines()[-1].split()[1]) for printed in (original, out))
     assert fork.folder.name.startswith(f"{before.folder.name}-code=")
     assert fork.read_log()[0]["detection"] != before.read_log()[0]["detection"]
 
-    finish(spawn("evaluate.py", fork.folder, "--no-fast", "--out", "plain.json", cwd=tmp_path))
+    finish(Forked("evaluate.py", fork.folder, "--no-fast", "--out", "plain.json", cwd=tmp_path))
     files = tmp_path / "plain.predictions.json", fork.checkpoint(2) / "scores/val-aerial.predictions.json"
     plain, fast = (np.array([row["bbox"] for row in json.loads(file.read_bytes())]) for file in files)
     assert len(fast) and fast == pytest.approx(plain, abs=0.01)
@@ -79,7 +80,7 @@ def test_the_recipes_that_change_training(scenes, finished_run, tmp_path):
         as_csv(file)
     original = Run(shutil.copytree(finished_run, tmp_path / "runs/both-42"))
     flags = [*QUICK, "--data", folder, "--epochs", 4, "--tag", "peak"]
-    finish(spawn("train.py", *flags, cwd=tmp_path))
+    finish(Forked("train.py", *flags, cwd=tmp_path))
     (fork,) = map(Run, tmp_path.glob("runs/both-42-tag=peak*"))
 
     steps = [line for line in fork.read_log() if "step" in line]
@@ -93,7 +94,7 @@ def test_the_recipes_that_change_training(scenes, finished_run, tmp_path):
 
     assert len(Detector.from_pretrained(fork.folder)(ROOT / "docs/scene.png")) == 1  # a stock checkpoint
 
-    finish(spawn("report.py", "runs", cwd=tmp_path))
+    finish(Forked("report.py", "runs", cwd=tmp_path))
     report = (tmp_path / "runs/report.md").read_text("utf-8")
     assert "| both |" in report and "| both, tag=peak |" in report and "Left out" not in report
     assert "- both, tag=peak against both: " in report and "| both | both, tag=peak |" in report

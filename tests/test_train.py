@@ -84,7 +84,7 @@ def memorize(folder, *flags):
 
 def test_a_model_learns_from_file_to_metric(scenes, tmp_path):
     shutil.copytree(scenes / "train/aerial", tmp_path / "data/train")
-    assert memorize(tmp_path, "--limit", 3, "--epochs", 150, "--batch-size", 1) >= 90
+    assert memorize(tmp_path, "--limit", 3, "--epochs", 1, "--min-steps", 450, "--batch-size", 1) >= 90
 
 
 def test_a_model_learns_16_real_photos(samples, tmp_path):
@@ -96,7 +96,7 @@ def test_a_model_learns_16_real_photos(samples, tmp_path):
     save_json(tmp_path / "data/train/annotations.json", coco)
     for image in coco["images"]:
         shutil.copyfile(source / image["file_name"], tmp_path / "data/train" / image["file_name"])
-    assert memorize(tmp_path, "--epochs", 100, "--max-length", 64) >= 90
+    assert memorize(tmp_path, "--epochs", 1, "--min-steps", 400, "--max-length", 64) >= 90
 
 
 def test_mavrec_predictions_are_in_the_declared_size(tmp_path):

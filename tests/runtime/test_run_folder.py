@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
-from helpers import QUICK, call, finish, refusal, save_florence, small_florence, spawn, steps_of, train, weights_of
+from forked import Forked
+from helpers import QUICK, call, finish, refusal, save_florence, small_florence, steps_of, train, weights_of
 
 import cpa
 import demo
@@ -203,11 +204,13 @@ def test_real_kills_at_many_points_change_nothing(scenes, tmp_path):
     save_florence(tmp_path / "model", *small_florence(dropout=0.1))
     flags = [*QUICK, "--data", scenes, "--model", tmp_path / "model", "--image-size", 32, "--epochs", 8, "--lr", 1e-3]
     flags += ["--accumulation", 2, "--batch-size", 2, "--out"]
-    whole = spawn("train.py", *flags, tmp_path / "whole")
+    whole = Forked("train.py", *flags, tmp_path / "whole")
     flags += [tmp_path / "killed"]
 
+    (tmp_path / "killer.py").write_text(KILLER)
+
     def killed_at(point, minutes=0):
-        process = spawn("-c", KILLER, point, *flags, "--save-minutes", minutes)
+        process = Forked(tmp_path / "killer.py", point, *flags, "--save-minutes", minutes)
         assert process.communicate() and process.returncode == -signal.SIGKILL, point
 
     killed_at("run_folder, 'write_json', 1")  # before the first step
@@ -216,7 +219,7 @@ def test_real_kills_at_many_points_change_nothing(scenes, tmp_path):
     killed_at("run_folder.Run, 'log', 8", minutes=5)  # many steps past the last save
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):  # from outside, wherever it happens to be
         log = tmp_path / "killed/log.jsonl"
-        process, stamp = spawn("train.py", *flags), log.stat().st_mtime_ns
+        process, stamp = Forked("train.py", *flags), log.stat().st_mtime_ns
         while process.poll() is None and log.stat().st_mtime_ns == stamp:
             time.sleep(0.002)
         size = log.stat().st_size
@@ -228,7 +231,7 @@ def test_real_kills_at_many_points_change_nothing(scenes, tmp_path):
     killed_at("transformers.PreTrainedModel, 'save_pretrained', 1")  # half a checkpoint
     killed_at("sys.modules['model'].CrossVL, 'save', 2")  # a checkpoint ahead of the state
     killed_at("sys.modules['evaluate'], 'write_json', 3")  # in the middle of selection
-    printed = finish(spawn("train.py", *flags))
+    printed = finish(Forked("train.py", *flags))
 
     assert printed.replace("killed", "whole") == finish(whole)
     torch.testing.assert_close(weights_of(tmp_path / "killed", 8), weights_of(tmp_path / "whole", 8), atol=0, rtol=0)

@@ -1,0 +1,48 @@
+"""examples/detr.py, with a small DETR of random weights. It needs the `detr` extra."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from helpers import call, refusal
+
+pytest.importorskip("torchvision")
+from examples.detr import load_detr  # noqa: E402
+
+
+@pytest.fixture(params=["Detr", "DeformableDetr"])
+def model(request, tmp_path):
+    backbone = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[32, 32], depths=[1, 1], out_features=["stage2"]
+    )
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+    config = getattr(transformers, f"{request.param}Config")(
+        backbone_config=backbone, num_queries=8, id2label={0: "cat", 1: "Car", 2: "dog"}, **sizes
+    )
+    transformers.AutoModelForObjectDetection.from_config(config).save_pretrained(tmp_path / "small")
+    getattr(transformers, f"{request.param}ImageProcessor")().save_pretrained(tmp_path / "small")
+    return tmp_path / "small"
+
+
+@pytest.mark.parametrize("classes", [["bus", "car"], ["car", "cow", "van"]])
+def test_a_class_that_the_model_knows_keeps_its_weights(model, classes):
+    old = transformers.AutoModelForObjectDetection.from_pretrained(model).state_dict()
+    new = load_detr(str(model), classes).state_dict()
+    heads = [key for key in new if "class" in key]
+    assert heads
+    for key in heads:
+        assert torch.equal(new[key][classes.index("car")], old[key][1])
+        assert len(old[key]) == 3 or torch.equal(new[key][-1], old[key][-1])
+
+
+def test_it_trains_selects_and_appears_in_the_report(model, scenes, tmp_path):
+    flags = ["--data", scenes, "--model", model, "--method", "both", "--epochs", 4, "--image-size", 64]
+    flags += ["--out", tmp_path / "runs/mine"]
+    assert "gate weight" in call("examples.detr", *flags)
+    result = json.loads((tmp_path / "runs/mine/result.json").read_bytes())
+    assert list(result["candidates"]) == ["2", "3", "4"] and set(result["test"]) == {"aerial", "ground"}
+    assert result["val"]["aerial"]["scored"]["mAP"] == max(result["candidates"].values())
+    assert "in use" in refusal(call, "examples.detr", *flags)
+    call("report", tmp_path / "runs")
+    assert "| mine" in (tmp_path / "runs/report.md").read_text("utf-8")
