@@ -1,6 +1,6 @@
 """COCO -> frames with boxes. Every other format becomes COCO, and so comes through here too."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -47,11 +47,11 @@ class Labels:
         for place in sorted(range(len(ids)), key=lambda place: place in used):
             self.categories[names[place]] = ids[place]
         label_of = {name: label for label, name in enumerate(self.categories)}
-        self.by_place = np.array([*map(label_of.get, names), -1])
+        self.by_place = [label_of[name] for name in names] + [-1]
 
-    def of(self, boxes: Entries) -> np.ndarray:
+    def find(self, category_id: Any) -> int:
         """-1 for an id that is not listed."""
-        return self.by_place[[self.index.find(box["category_id"]) for box in boxes]]
+        return self.by_place[self.index.find(category_id)]
 
 
 def gather(parts: Mapping[T, list[Image]], rules: int = RULES) -> dict[T, dict[str, Any]]:
@@ -111,10 +111,8 @@ def read_frames(coco: Any, labels: Labels) -> list[Frame]:
 
     images = sorted(coco["images"], key=numbers_first)
     entries = coco["annotations"]
-    rotations = [rotation_of(entry) for entry in entries]
-    boxes = around_rotated(read_boxes(entries, CORNERS in coco), rotations)
-    classes = labels.of(entries)
-    refuse_unknown(entries, "category_id", classes)
+    boxes = read_boxes(entries, CORNERS in coco)
+    classes = look_up(entries, "category_id", labels.find)
     areas = np.array([entry.get("area") or 0 for entry in entries], dtype=float)
     areas = np.where(areas > 0, areas, box_areas(boxes))
     crowd = np.array([int(entry.get("iscrowd") or 0) for entry in entries], dtype=bool)
@@ -122,8 +120,8 @@ def read_frames(coco: Any, labels: Labels) -> list[Frame]:
     crowd &= ~difficult  # an export marks them as crowds too, for other scorers
 
     frames = []
-    ids = [image["id"] for image in images]
-    for image, rows in zip(images, rows_of_each_image(entries, ids), strict=True):
+    indices = look_up(entries, "image_id", IdIndex([each["id"] for each in images], "images").find)
+    for image, rows in zip(images, rows_of_each_image(indices, len(images)), strict=True):
         name = str(image["file_name"] or "")
         size = float(image.get("width") or 0), float(image.get("height") or 0)
         frame = Frame(image["id"], name, size, boxes[rows], classes[rows], areas[rows], crowd[rows])
@@ -158,21 +156,21 @@ def read_boxes(entries: Entries, are_corners: bool = False) -> np.ndarray:
         raise fault(entries[int(bad.argmax())], "is not finite")
     if not are_corners:
         boxes[:, 2:] += boxes[:, :2]
-    return boxes
+    return around_rotated(boxes, [rotation_of(entry) for entry in entries])
 
 
-def refuse_unknown(entries: Entries, key: str, places: np.ndarray) -> None:
-    if (places < 0).any():
-        unknown = entries[int(places.argmin())][key]
-        raise ValueError(f"a box has the {key} {unknown!r}, which the annotations lack")
+def look_up(entries: Entries, key: str, find: Callable[[Any], int]) -> np.ndarray:
+    """The index that `find` gives for each box's `key`. An unknown value is an error."""
+    indices = np.array([find(entry[key]) for entry in entries], dtype=int)
+    if (indices < 0).any():
+        unknown = entries[int(indices.argmin())][key]
+        raise ValueError(f"a box has the {key} {unknown!r}, which the annotations do not list")
+    return indices
 
 
-def rows_of_each_image(entries: Entries, ids: Sequence[int | str]) -> list[np.ndarray]:
-    """For each of `ids`, the indices of its entries, in the file's order."""
-    index = IdIndex(ids, "images")
-    images = np.array([index.find(entry["image_id"]) for entry in entries], dtype=int)
-    refuse_unknown(entries, "image_id", images)
-    counts = np.bincount(images, minlength=len(ids))
+def rows_of_each_image(images: np.ndarray, count: int) -> list[np.ndarray]:
+    """Each box's image index -> the indices of each image's boxes, in the file's order."""
+    counts = np.bincount(images, minlength=count)
     if counts.max(initial=0) > MAX_BOXES:
         raise ValueError(f"an image has {counts.max():,} boxes, and the limit is {MAX_BOXES:,}")
     return np.split(np.argsort(images, kind="stable"), counts.cumsum())[:-1]

@@ -1,8 +1,8 @@
-"""Which image and which class another detector means by each `image_id` and `category_id`."""
+"""Works out which image and class another detector means by each `image_id` and `category_id`."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -11,34 +11,35 @@ import supervision as sv
 from scipy.optimize import linear_sum_assignment
 
 from decode.names import plain
-from readers.coco_file import Entries, Labels
+from readers.coco_file import Labels
 from readers.frames import Frame
 from readers.ids import IdIndex, plain_id
 from runtime.cli import first_few, say
 
-SAMPLE = 200  # images, on which detections are laid over the true boxes
-ENOUGH_BOXES = 20  # that lie on objects, to show that the classes are numbered otherwise
+SAMPLE = 200  # images on which detections are compared with the true boxes
+MIN_MATCHES = 20  # fewer matched boxes cannot show that the classes are numbered differently
 USE_NAMES = "give each class's name as its category_id"
 
 
-def classes_of(entries: Entries, labels: Labels) -> np.ndarray:
-    """Each box's label, by its class's id or else its name, or -1."""
-    names = list(labels.categories)
-    by_name = {plain(name): label for label, name in enumerate(names)}
-    by_name |= {name: label for label, name in enumerate(names)}
+def class_labels(ids: Sequence[Any], labels: Labels) -> np.ndarray:
+    """Each box's `category_id`, which is a class's id or name -> its label, or -1."""
+    exact = {name: label for label, name in enumerate(labels.categories)}
+    if set(ids) <= exact.keys():  # so that a class named "1" is not taken for the id 1
+        return np.array([exact[given] for given in ids], dtype=int)
+
+    loose = {plain(name): label for name, label in exact.items()}
     label_of = {}
-    for given in dict.fromkeys(entry["category_id"] for entry in entries):
-        (label,) = labels.of([{"category_id": given}])
-        if label < 0 and isinstance(given, str):
-            label = by_name.get(given, by_name.get(plain(given), -1))
-        label_of[given] = label
-    classes = np.array([label_of[entry["category_id"]] for entry in entries], dtype=int)
+    for given in dict.fromkeys(ids):
+        label_of[given] = labels.find(given)
+        if label_of[given] < 0 and isinstance(given, str):
+            label_of[given] = exact.get(given, loose.get(plain(given), -1))
+    classes = np.array([label_of[given] for given in ids], dtype=int)
 
     unknown = [given for given, label in label_of.items() if label < 0]
-    numbers = [given for given in unknown if isinstance(plain_id(given), int)]
+    unknown_numbers = [given for given in unknown if isinstance(plain_id(given), int)]
     left_out = int((classes < 0).sum())
-    # Another data set's numbers fit some classes by chance, which its names cannot.
-    if 2 * left_out > len(entries) or 2 * len(numbers) > len(label_of):
+    # Some of another data set's numbers match ours by chance, so count the distinct ones too.
+    if 2 * left_out > len(ids) or 2 * len(unknown_numbers) > len(label_of):
         ours = first_few([f"{id} {name}" for name, id in labels.categories.items()])
         cause = f"its categories are mostly not the data's: {first_few(unknown)}"
         raise ValueError(f"{cause} are not among {ours}; {USE_NAMES}, and drop other classes")
@@ -48,110 +49,71 @@ def classes_of(entries: Entries, labels: Labels) -> np.ndarray:
 
 
 def spellings(name: Any) -> list[Any]:
-    """`val/007.jpg` -> itself, `007.jpg`, `007` and 7: the most exact comes first."""
+    """`val/007.jpg` -> itself, `007.jpg`, `007` and 7, with the most exact first."""
     path = PureWindowsPath(str(name))
     endings = ["/".join(path.parts[start:]) for start in range(len(path.parts))]
     return [*endings, path.stem, plain_id(path.stem)]
 
 
-def places_by_name(ids: Sequence[Any], frames: Sequence[Frame]) -> list[int]:
-    """Each id's place among the frames, or -1 if no one frame has that name."""
-    places: dict[Any, set[int]] = {}
-    for place, frame in enumerate(frames):
+def indices_by_name(ids: Sequence[Any], frames: Sequence[Frame]) -> np.ndarray:
+    """Each id's index among the frames, or -1 unless exactly one frame has that name."""
+    indices = defaultdict(set)
+    for index, frame in enumerate(frames):
         for spelling in spellings(frame.name) + spellings(frame.path):
-            places.setdefault(spelling, set()).add(place)
-    result = []
-    for given in ids:
-        fitting = next((places[each] for each in spellings(given) if each in places), set())
-        result.append(min(fitting) if len(fitting) == 1 else -1)
-    return result
+            indices[spelling].add(index)
+    index_of = {}
+    for given in set(ids):
+        matches = next((indices[each] for each in spellings(given) if each in indices), set())
+        index_of[given] = min(matches) if len(matches) == 1 else -1
+    return np.array([index_of[given] for given in ids], dtype=int)
 
 
-def on_frames(
-    found: Mapping[Any, sv.Detections], frames: Sequence[Frame], other_frames: Sequence[Frame]
-) -> list[sv.Detections]:
-    """Detections by `image_id` -> those on each frame. The number 7 can be an id or 007.jpg, and
-    a file can be larger than its declared size. The reading that meets the true boxes wins."""
-    ids = list(found)
-    known = [frame.id for frame in [*frames, *other_frames]]
-    if len(set(known)) < len(known):  # each split or view has numbers of its own
+def image_indices(
+    ids: Sequence[Any], frames: Sequence[Frame], others: Sequence[Frame]
+) -> dict[str, np.ndarray]:
+    """Each box's index among `frames` and then `others`, for each reading of `image_id` that fits
+    every box. There can be two, since the number 7 may be an id or stand for 007.jpg."""
+    known = [frame.id for frame in [*frames, *others]]
+    if len(set(known)) < len(known):  # each split or view numbers its own images
         known = known[: len(frames)]
-    index = IdIndex(known, "images")
-    by_id = [index.find(given) for given in ids]
-    by_name = places_by_name(ids, frames)
-    for number, place in enumerate(places_by_name(ids, [*frames, *other_frames])):
-        if place >= len(frames):
-            by_name[number] = place
+    by_id = IdIndex(known, "images").find_all(ids)
+    among_all = indices_by_name(ids, [*frames, *others])
+    by_name = np.where(among_all >= len(frames), among_all, indices_by_name(ids, frames))
 
     readings = {}
-    for how, places in {"an id": by_id, "a file's name": by_name}.items():
-        if -1 not in places and (not places or min(places) < len(frames)):
-            parts: list[list[sv.Detections]] = [[] for _ in [*frames, *other_frames]]
-            for place, given in zip(places, ids, strict=True):
-                parts[place].append(found[given])
-            detections = [joined(each) for each in parts[: len(frames)]]
-            readings[f"image_id as {how}"] = detections
-            if any(any(frame.file_size) and frame.file_size != frame.size for frame in frames):
-                scaled = list(map(in_declared_size, frames, detections))
-                readings[f"image_id as {how}, and boxes in the pixels of the files"] = scaled
+    for how, indices in {"an id": by_id, "a file's name": by_name}.items():
+        if not ids or 0 <= indices.min() < len(frames):
+            readings[f"image_id as {how}"] = indices
     if not readings:
-        places = min(by_id, by_name, key=lambda places: places.count(-1))
-        unknown = ids[places.index(-1) if -1 in places else 0]
-        raise ValueError(f"the image_id {unknown!r} is not the id or name of one image to score")
-
-    first, *others = readings
-    best = first
-    if others:
-        met = {how: len(class_pairs(frames, readings[how])) for how in readings}
-        met[first] *= 2  # it is COCO's own, so another must be clearly better
-        best = max(met, key=lambda how: met[how])
-    if best != first:
-        say(f"note: the predictions fit the true boxes with {best}, so they are read so")
-    left_out = sum(map(len, found.values())) - sum(map(len, readings[best]))
-    if left_out:
-        say(f"note: {left_out:,} boxes are not scored: their images are in another split or view")
-    return readings[best]
+        closest = min(by_id, by_name, key=lambda indices: (indices < 0).sum())
+        unknown = ids[int(closest.argmin())]
+        raise ValueError(f"the image_id {unknown!r} does not identify one of the images to score")
+    return readings
 
 
-def joined(parts: Sequence[sv.Detections]) -> sv.Detections:
-    return parts[0] if len(parts) == 1 else sv.Detections.merge(list(parts))
-
-
-def in_declared_size(frame: Frame, found: sv.Detections) -> sv.Detections:
-    return replace(found, xyxy=found.xyxy * np.tile(np.divide(frame.size, frame.file_size), 2))
-
-
-def class_pairs(frames: Sequence[Frame], detections: Sequence[sv.Detections]) -> np.ndarray:
-    """[n, 2]: for each true box of a sample that a detection meets, that one's label and its own.
-    Where several meet it, the best scored counts."""
-    pairs: list[tuple[int, int]] = []
+def confusion(
+    frames: Sequence[Frame], detections: Sequence[sv.Detections], classes: int
+) -> np.ndarray:
+    """Counts [detected class, true class], on a sample of the frames. Each true box is matched
+    with the highest-scoring detection that overlaps it."""
+    counts = np.zeros((classes, classes), dtype=int)
     step = math.ceil(len(frames) / SAMPLE)
     for frame, found in zip(frames[::step], detections[::step], strict=True):
         if len(found) and len(frame.boxes):
-            meets = sv.box_iou_batch(frame.boxes, found.xyxy) >= 0.5  # [true, detected]
-            best = np.where(meets, np.asarray(found.confidence), -np.inf).argmax(1)
-            is_met = meets.any(1)
-            pairs += zip(
-                np.asarray(found.class_id)[best[is_met]], frame.labels[is_met], strict=True
-            )
-    return np.array(pairs, dtype=int).reshape(-1, 2)
+            overlaps = sv.box_iou_batch(frame.boxes, found.xyxy) >= 0.5  # [true, detected]
+            best = np.where(overlaps, np.asarray(found.confidence), -np.inf).argmax(1)
+            np.add.at(counts, (np.asarray(found.class_id)[best], frame.labels), overlaps.any(1))
+    return counts
 
 
-def check_class_numbers(
-    frames: Sequence[Frame], detections: Sequence[sv.Detections], classes: Sequence[str]
-) -> None:
-    """Refuse numbers that are the data's, but clearly stand for other classes."""
-    pairs = class_pairs(frames, detections)
-    counts = np.zeros((len(classes), len(classes)), dtype=int)  # [detected, true]
-    np.add.at(counts, tuple(pairs.T), 1)
+def check_class_numbers(counts: np.ndarray, classes: Sequence[str]) -> None:
+    """Refuse category numbers that exist in the data, but clearly stand for other classes."""
     detected, true = linear_sum_assignment(counts, maximize=True)
-    renumbered = counts[detected, true]
-    # A weak model may give every object one class, so two classes must show it.
-    if len(pairs) < ENOUGH_BOXES or np.count_nonzero(renumbered) < 2:
+    renumbered, matches = counts[detected, true], counts.sum()
+    # A weak model may give every object the same class, so at least two classes must show it.
+    if matches < MIN_MATCHES or np.count_nonzero(renumbered) < 2:
         return
-    if renumbered.sum() >= 0.8 * len(pairs) and 2 * counts.trace() < len(pairs):
+    if renumbered.sum() >= 0.8 * matches and 2 * counts.trace() < matches:
         worst = np.argmax(renumbered * (detected != true))
         example = f"its {classes[detected[worst]]} boxes lie on {classes[true[worst]]} objects"
-        raise ValueError(
-            f"it numbers the categories otherwise than the data ({example}); {USE_NAMES}"
-        )
+        raise ValueError(f"its category numbers differ from the data's ({example}); {USE_NAMES}")

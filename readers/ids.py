@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 Id = int | str
 
 
@@ -40,3 +42,6 @@ class IdIndex:
             if spelling in self.places:
                 return self.places[spelling]
         return -1
+
+    def find_all(self, values: Sequence[Any]) -> np.ndarray:
+        return np.array([self.find(value) for value in values], dtype=int)

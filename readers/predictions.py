@@ -1,6 +1,7 @@
 """Detections to and from a COCO results file, which may be any detector's."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import compress
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -11,31 +12,15 @@ import supervision as sv
 from readers import foreign_ids
 from readers.box_checks import drop_empty_boxes
 from readers.checks import reading
-from readers.coco_file import (
-    Entries,
-    Labels,
-    read_boxes,
-    read_coco,
-    rotation_of,
-    rows_of_each_image,
-)
+from readers.coco_file import Entries, Labels, look_up, read_boxes, read_coco, rows_of_each_image
 from readers.folders import leave_out_unlabelled
-from readers.frames import Annotations, Categories, Frame, around_rotated
-from readers.ids import IdIndex
+from readers.frames import Annotations, Categories, Frame
+from readers.ids import IdIndex, plain_id
 from runtime.cli import Problem, say
 from runtime.files import read_json
 
-MARKS = ("cut_off", "looping")  # of an image's output, which each of its boxes carries
-BOX_KEYS = {
-    "id",
-    "image_id",
-    "category_id",
-    "bbox",
-    "area",
-    "iscrowd",
-    "segmentation",
-    "attributes",
-}
+MARKS = ("cut_off", "looping")  # flags of an image's output, stored with each of its boxes
+BOX_KEYS = "id image_id category_id bbox area iscrowd segmentation attributes"  # none is a score
 
 
 def read_with_truth(path: Path, annotations: Path) -> tuple[Annotations, list[sv.Detections]]:
@@ -55,54 +40,77 @@ def labels_of(classes: Sequence[str], ids: Categories) -> Labels:
 
 
 def read_predictions(path: Path, frames: Sequence[Frame], labels: Labels) -> list[sv.Detections]:
-    """A file that a run stored, which has the data's own ids -> the detections on each frame."""
+    """A file that a run stored, with the data's own ids -> the detections on each frame."""
     entries = read_json(path)
     with reading(path):
-        return on_each_frame(entries, [frame.id for frame in frames], labels.of(entries))
+        images = look_up(entries, "image_id", IdIndex([each.id for each in frames], "images").find)
+        classes = np.array([labels.find(entry["category_id"]) for entry in entries], dtype=int)
+        return by_frame(entries, images, classes, len(frames))
 
 
 def read_any_predictions(
     path: Path, frames: Sequence[Frame], labels: Labels, other_frames: Sequence[Frame] = ()
 ) -> list[sv.Detections]:
-    """Its images and classes may go by their names. Boxes on `other_frames` are left out."""
+    """Images and classes may be given by id or by name. Boxes on `other_frames` are left out."""
     entries = read_json(path)
     with reading(path):
-        if isinstance(entries, dict) and "annotations" in entries:  # inside a whole COCO file
-            check_categories(entries.get("categories", []), labels)
+        names = {}
+        if isinstance(entries, dict) and "annotations" in entries:  # a whole COCO file
             check_images(entries.get("images", []), frames)
+            for category in entries.get("categories", []):
+                names[plain_id(category["id"])] = str(category["name"])
             entries = entries["annotations"]
         if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
             raise ValueError("expected a list of {image_id, category_id, bbox, score}")
-        classes = foreign_ids.classes_of(entries, labels)
-        image_ids = list(dict.fromkeys(entry["image_id"] for entry in entries))
-        found = dict(zip(image_ids, on_each_frame(entries, image_ids, classes), strict=True))
-        detections = foreign_ids.on_frames(found, frames, other_frames)
-        if not all(entry["category_id"] in labels.categories for entry in entries):
-            foreign_ids.check_class_numbers(frames, detections, list(labels.categories))
+        class_ids = [entry["category_id"] for entry in entries]
+        class_ids = [names.get(plain_id(given), given) for given in class_ids]
+        classes = foreign_ids.class_labels(class_ids, labels)
+        image_ids = [entry["image_id"] for entry in entries]
+
+        readings = {}
+        for how, images in foreign_ids.image_indices(image_ids, frames, other_frames).items():
+            readings[how] = by_frame(entries, images, classes, len(frames))
+            if any(any(frame.file_size) and frame.file_size != frame.size for frame in frames):
+                scaled = list(map(in_declared_size, frames, readings[how]))
+                readings[f"{how}, and boxes in the pixels of the files"] = scaled
+        detections, counts = best_reading(readings, frames, len(labels.categories))
+        if any(isinstance(plain_id(given), int) for given in set(class_ids)):
+            foreign_ids.check_class_numbers(counts, list(labels.categories))
+    left_out = (classes >= 0).sum() - sum(map(len, detections))
+    if left_out:
+        say(f"note: {left_out:,} boxes are not scored: their images are in another split or view")
     return detections
 
 
-def on_each_frame(entries: Entries, ids: Sequence[Any], classes: np.ndarray) -> list[sv.Detections]:
-    """The detections on each of the image `ids`, in the file's order."""
-    scores = read_scores(entries)
-    boxes = around_rotated(read_boxes(entries), [rotation_of(entry) for entry in entries])
+def best_reading(
+    readings: dict[str, list[sv.Detections]], frames: Sequence[Frame], classes: int
+) -> tuple[list[sv.Detections], np.ndarray]:
+    """The first reading, unless another matches over twice as many true boxes; and its counts."""
+    counts = {how: foreign_ids.confusion(frames, readings[how], classes) for how in readings}
+    first = next(iter(readings))
+    best = max(counts, key=lambda how: counts[how].sum() * (2 if how == first else 1))
+    if best != first:
+        say(f"note: the predictions are read with {best}, which matches far more true boxes")
+    return readings[best], counts[best]
+
+
+def in_declared_size(frame: Frame, found: sv.Detections) -> sv.Detections:
+    return replace(found, xyxy=found.xyxy * np.tile(np.divide(frame.size, frame.file_size), 2))
+
+
+def by_frame(
+    entries: Entries, images: np.ndarray, classes: np.ndarray, count: int
+) -> list[sv.Detections]:
+    """The detections on each of the first `count` images, in the file's order."""
+    scores, boxes = read_scores(entries), read_boxes(entries)
     detections = []
-    for rows in rows_of_each_image(entries, ids):
+    for rows in rows_of_each_image(images, count)[:count]:
         rows = rows[classes[rows] >= 0]
         found = sv.Detections(boxes[rows], confidence=scores[rows], class_id=classes[rows])
         for mark in MARKS:
             found.metadata[mark] = any(entries[row].get(mark) for row in rows[:1])
         detections.append(found)
     return detections
-
-
-def check_categories(theirs: Entries, labels: Labels) -> None:
-    names = list(labels.categories)
-    for category in theirs:
-        (label,) = labels.of([{"category_id": category["id"]}])
-        name = str(category["name"])
-        if (names[label] != name) if label >= 0 else (name in labels.categories):
-            raise ValueError(f"its category {category['id']!r} is another in the annotations")
 
 
 def check_images(theirs: Entries, frames: Sequence[Frame]) -> None:
@@ -116,13 +124,13 @@ def check_images(theirs: Entries, frames: Sequence[Frame]) -> None:
 
 
 def read_scores(entries: Entries) -> np.ndarray:
-    """Boxes that have nothing that could be a score all get the same one."""
-    values = []
+    """Without scores all boxes get 1, unless an unknown key may be a score by another name."""
+    values, known = [], set(BOX_KEYS.split())
     for entry in entries:
         attributes = entry.get("attributes")  # where CVAT keeps it
         fields = (attributes if isinstance(attributes, dict) else {}) | dict(entry)
         values.append(fields.get("score", fields.get("confidence")))
-    if values.count(None) == len(values) and all(entry.keys() <= BOX_KEYS for entry in entries):
+    if values.count(None) == len(values) and all(entry.keys() <= known for entry in entries):
         return np.ones(len(entries))
     if None in values:
         raise KeyError("score")
