@@ -3,14 +3,12 @@ obj.data or, failing those, its classes in classes.txt."""
 
 import os
 import re
-from collections import defaultdict
-from functools import cache
 from pathlib import Path
 
 import yaml
 
 from readers.declarations import Declaration, Names
-from readers.finder import Parts, nearest
+from readers.finder import Parts, nearest, shared_depth
 from readers.layout import Tree
 from readers.words import SPLIT_WORDS
 from runtime.cli import Problem
@@ -86,39 +84,23 @@ def read_names(path: Path) -> list[str]:
     return [line.strip() for line in read_text(path).rstrip().splitlines()]
 
 
-class ClassLists:
-    """For the labels that no declaration lists: one in a folder above them, or else the nearest."""
+def nearest_class_list(tree: Tree, lists: dict[Parts, Names], folder: Parts) -> Names:
+    """The class names for labels in `folder` that no declaration lists. A declaration in a folder
+    above them wins, and otherwise the nearest list. `lists` has no names for a classes.txt."""
 
-    def __init__(self, tree: Tree, declarations: list[Declaration]) -> None:
-        self.tree = tree
-        self.names = {each.source: each.names for each in declarations if each.names}
-        self.declared_in: dict[Parts, list[Parts]] = defaultdict(list)
-        self.below: dict[Parts, list[Parts]] = defaultdict(list)
-        for source in self.names:
-            self.declared_in[source[:-1]].append(source)
-        for source in [*self.names, *tree.ending("classes.txt", ".names", ".labels")]:
-            for depth in range(len(source)):
-                self.below[source[:depth]].append(source)
-        self.agreed = cache(self.agreed_in)
+    def rank(source: Parts) -> tuple[bool, int, bool, bool, int]:
+        depth, is_declared = shared_depth(source[:-1], folder), bool(lists[source])
+        is_above = is_declared and depth == len(source) - 1
+        return is_above, depth, source[-1] in USUAL_NAMES, is_declared, -len(source)
 
-    def near(self, label: Parts) -> Names:
-        for lists in (self.declared_in, self.below):
-            for depth in reversed(range(len(label))):
-                if label[:depth] in lists:
-                    return self.agreed(label[:depth], lists is self.declared_in)
-        where = "listed in a data.yaml or a classes.txt"
-        raise Problem(f"{self.tree.path(label)}: YOLO labels need their class names, {where}")
+    def names_in(source: Parts) -> Names:
+        return lists[source] or dict(enumerate(read_names(tree.path(source))))
 
-    def agreed_in(self, folder: Parts, declared: bool) -> Names:
-        def rank(source: Parts) -> tuple[bool, bool, int]:
-            return source[-1] in USUAL_NAMES, source in self.names, -len(source)
-
-        def names_in(source: Parts) -> Names:
-            return self.names.get(source) or dict(enumerate(read_names(self.tree.path(source))))
-
-        best, *others = nearest((self.declared_in if declared else self.below)[folder], rank)
-        for other in others:
-            if names_in(other) != names_in(best):
-                cause = "list different classes; move one away"
-                raise Problem(f"{self.tree.path(best)} and {self.tree.path(other)} {cause}")
-        return names_in(best)
+    if not lists:
+        raise ValueError("YOLO labels need their class names, in a data.yaml or a classes.txt")
+    best, *others = nearest(list(lists), rank)
+    for other in others:
+        if names_in(other) != names_in(best):
+            cause = "list different classes; move one away"
+            raise Problem(f"{tree.path(best)} and {tree.path(other)} {cause}")
+    return names_in(best)
