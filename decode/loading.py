@@ -2,7 +2,6 @@
 cannot be used is an OSError."""
 
 import json
-import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from safetensors import SafetensorError
 
 from . import microsoft
 from .nms import NMS_IOU
@@ -19,17 +17,6 @@ from .processor import make_processor
 
 REVISIONS = {"florence-community/Florence-2-base": "00921df66db728a9ceb750f5eca43e5c203a2051"}
 MODEL_FILES = ["*.json", "*.txt", "*.safetensors", "pytorch_model*.bin"]
-# How transformers, torch and safetensors report a file that is absent, cut or another model's.
-DAMAGED = (
-    OSError,
-    ValueError,
-    KeyError,
-    AttributeError,
-    RuntimeError,
-    EOFError,
-    SafetensorError,
-    pickle.UnpicklingError,
-)
 
 
 @contextmanager
@@ -96,7 +83,7 @@ def load_florence(name: str) -> tuple[Any, Any]:
         raise OSError(f"{name}: not a Florence-2 checkpoint; it has no config.json")
     try:
         return read_checkpoint(folder)
-    except DAMAGED as error:
+    except Exception as error:  # each library reports a damaged file in its own way
         raise OSError(f"{name}: cannot be loaded ({type(error).__name__}: {error})") from error
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from yaml import YAMLError
 
+from decode.names import plain
 from readers.frames import Annotations, Dataset, Frame, by_view
 from readers.images import inspect
 from runtime.cli import Problem, first_few, progress
@@ -65,8 +66,7 @@ def check_classes(dataset: Dataset) -> list[str]:
     notes = []
     spellings: dict[str, str] = {}
     for name in dataset.classes:
-        plain = re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
-        other = spellings.setdefault(plain, name)
+        other = spellings.setdefault(plain(unicodedata.normalize("NFKC", name)), name)
         if other == name:
             continue
         both = f"{other!a} and {name!a}"
@@ -99,10 +99,7 @@ def check_pairs(frames: Sequence[Frame], pairs: Sequence[tuple[int, int]]) -> li
     examples = []
     for ground, aerial in pairs[:: math.ceil(len(pairs) / 3)]:
         examples.append(f"{'/'.join(frames[ground].parts)} with {'/'.join(frames[aerial].parts)}")
-    if all(frames[ground].scene for ground, _ in pairs):
-        return [f"pairs share a scene and a frame number, as {examples[0]}"]
-
-    notes = [f"pairs share a file name, less any view's word: {'; '.join(examples)}"]
+    notes = [f"frames are paired by their names, for example {'; '.join(examples)}"]
     counts = {view: len(group) for view, group in by_view(frames).items()}
     only_numbered = all(re.fullmatch(r"\D*\d+", frames[ground].moment) for ground, _ in pairs)
     if only_numbered and counts["ground"] != counts["aerial"]:
