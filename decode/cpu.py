@@ -1,4 +1,4 @@
-"""Two short cuts for detecting on a CPU. docs/speed.md has what each is worth."""
+"""Two optimizations for detection on a CPU. docs/speed.md has their measured gains."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +16,7 @@ IS_X86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 def images_at_once(side: int) -> int:
-    """So few that their activations reuse freed memory. Large ones get new pages each time."""
+    """A small batch reuses freed memory, while a large one needs new pages each time."""
     return max(1, PIXELS_AT_ONCE // side**2)
 
 
@@ -26,8 +26,8 @@ def suits_onednn(weight: Tensor) -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """torch gives fp32 products to MKL, which is half as fast as oneDNN on an AMD CPU with AVX-512,
-    and runs a product with few rows on one thread. This is the operator that torch.compile uses."""
+    """F.linear through oneDNN, with the operator that torch.compile uses. torch's default, MKL, is
+    half as fast on an AMD CPU with AVX-512, and uses one thread when there are few rows."""
     is_plain_inference = not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
     if is_plain_inference and suits_onednn(weight):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")

@@ -1,4 +1,4 @@
-"""Two short cuts for an NVIDIA GPU.
+"""CUDA graphs and flash attention for the token loop, on an NVIDIA GPU.
 
 Shapes: R rows, H heads, L tokens of a cache, D features of a head.
 """

@@ -31,14 +31,14 @@ Postprocess = Callable[[sv.Detections, "Detector"], sv.Detections]
 
 
 class Detector:
-    """It runs on the model's device, and expects eval mode.
+    """Detects objects on the model's device. The model must be in eval mode.
 
-    `Detector(net)` runs model.py's `CrossVL`, and gives the final boxes.
-    `Detector(florence, processor)` runs a transformers model, and gives its boxes before NMS. It
-    detects `classes`: by default those that the checkpoint lists, or with none any name.
-    The precision is `dtype`, or else that of the caller's autocast. Boxes that score less than
-    `threshold` are left out; "best" is the one with the highest F1 on the run's validation split.
-    `beams` and `pool_bins` choose the decoding, which by default is the checkpoint's.
+    `Detector(net)` runs model.py's `CrossVL`, and returns the final boxes.
+    `Detector(florence, processor)` runs a transformers model, and returns its boxes before NMS.
+    `classes` defaults to the checkpoint's list; an untuned model writes its own names.
+    `dtype` defaults to that of the caller's autocast. Boxes that score below `threshold` are
+    dropped, and "best" is the threshold with the highest F1 on the run's validation split.
+    `beams` and `pool_bins` override the checkpoint's decoding.
     """
 
     token_loop: Callable[..., TokenLoop] = TokenLoop
@@ -55,7 +55,7 @@ class Detector:
         pool_bins: bool | None = None,
     ) -> None:
         if processor is not None:
-            refuse_a_fork(net)
+            refuse_fork(net)
             net = StockFlorence(net, processor, classes)
         settings = recorded_settings(net.florence)
         set_decoding(net, beams, pool_bins)
@@ -70,14 +70,14 @@ class Detector:
         self.postprocess: Postprocess | None = default_nms if processor is None else None
         self.batch_size: int | None = None  # images decoded together; by default what fits
         self.fast = FastPath(net.florence, on=fast)
-        self.lock = Lock()  # stand-ins are set on the network, so threads must take turns
+        self.lock = Lock()  # the fast path patches the network, so threads must take turns
 
     @classmethod
     def from_pretrained(
         cls, name: str | Path, device: str | None = None, **options: Any
     ) -> "Detector":
-        """A run's folder, a checkpoint or a hub name. It gives detect.py's final boxes, on the GPU
-        if there is one. `options` are the constructor's, such as `threshold`."""
+        """Load a run's folder, a checkpoint or a hub name, on the GPU if there is one. The boxes
+        are those of detect.py. `options` go to the constructor, such as `threshold`."""
         florence, processor = load_florence(str(name))
         florence.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         if florence.device.type == "cuda":
@@ -100,8 +100,8 @@ class Detector:
     def stream(
         self, images: Iterator[tuple[np.ndarray, Size]], frames: int | None
     ) -> Iterator[sv.Detections]:
-        """Each frame as uint8 [H, W, 3] with the size to scale its boxes to, followed by its tiles
-        -> its boxes, in order. `frames` is about how many there are, if it is known."""
+        """Yield each frame's boxes, in order. `images` has each frame and then its tiles, as uint8
+        [H, W, 3] with the size to scale its boxes to. `frames` is their rough number, if known."""
         sizes: deque[Size] = deque()
         per_frame = len(tiles.windows(self.tiles))
 
@@ -122,19 +122,19 @@ class Detector:
             yield final
 
     def generate(self, images: Iterator[np.ndarray], count: int | None) -> Iterator[Output]:
-        """Hand about `count` images to the network's own `generate`, some batches at a time."""
+        """Pass about `count` images to the network's own `generate`, several batches at a time."""
         florence, dtype = self.net.florence, self.compute_dtype()
         autocast = torch.autocast(florence.device.type, dtype, enabled=dtype != florence.dtype)
         rows, stand_ins = self.fast_path(count)
         for first in images:
-            batch_size, batches = self.size_of_a_call(rows)
+            batch_size, batches = self.call_size(rows)
             its_images = chain([first], islice(images, batch_size * batches - 1))
             with self.lock, autocast, standing_in(stand_ins if self.fast.on else []):
                 outputs = self.net.generate(in_batches(its_images, batch_size, florence.device))
             yield from outputs
 
     def fast_path(self, count: int | None) -> tuple[int, list[StandIn]]:
-        """How many of `count` images to decode together, and what stands in for transformers."""
+        """How many of `count` images to decode together, and the fast methods to patch in."""
         rows = self.most_rows()
         if count:
             rows = min(rows, count)
@@ -149,10 +149,10 @@ class Detector:
         tokens = sources + self.net.max_length
         return self.batch_size or rows_that_fit(self.net.florence, tokens, self.compute_dtype())
 
-    def size_of_a_call(self, rows: int) -> tuple[int, int]:
-        """The images in a batch, and the batches. transformers decodes all that it is given at
-        once, so it gets one batch. The token loop gives a finished row the next image, so it gets
-        several images for each row, once it is known to be in use."""
+    def call_size(self, rows: int) -> tuple[int, int]:
+        """The batch size and the number of batches for one call of `generate`. transformers decodes
+        all of its input at once, so it gets one batch. The token loop refills finished rows, so
+        once it has passed its check, it gets several images for each row."""
         if not self.fast.on:
             return self.batch_size or ENCODER_BATCH, 1
         images = min(rows, ENCODER_BATCH)
@@ -180,10 +180,8 @@ def is_one_frame(images: Any) -> bool:
 def upright(image: Picture) -> Image.Image:
     if isinstance(image, np.ndarray):
         if image.dtype != np.uint8 or image.ndim < 2 or image.shape[2:] not in ((), (3,)):
-            found = f"{image.dtype} {list(image.shape)}"
-            raise ValueError(
-                f"an array must be uint8, as BGR [H, W, 3] or grey [H, W]; got {found}"
-            )
+            expected = "an array must be uint8, as BGR [H, W, 3] or grey [H, W]"
+            raise ValueError(f"{expected}; got {image.dtype} {list(image.shape)}")
         return Image.fromarray(image[..., ::-1] if image.ndim == 3 else image)
     if isinstance(image, Image.Image):
         return ImageOps.exif_transpose(image)
@@ -194,7 +192,7 @@ def upright(image: Picture) -> Image.Image:
 
 
 def set_decoding(net: Any, beams: int | None, pool_bins: bool | None) -> None:
-    """None leaves a setting as it is. Pooling leaves one token to choose, so beams turn it off."""
+    """None keeps a setting. Pooling allows only one token a step, so beam search turns it off."""
     if beams is not None:
         if beams < 1 or (beams > 1 and pool_bins):
             raise ValueError("beams must be at least 1, and more than 1 only without pool_bins")
@@ -229,9 +227,9 @@ def in_batches(images: Iterator[np.ndarray], size: int, device: torch.device) ->
         yield pixels.to(device, non_blocking=on_gpu)
 
 
-def refuse_a_fork(florence: Any) -> None:
+def refuse_fork(florence: Any) -> None:
     if recorded_settings(florence)["fork"]:
         raise OSError(
-            f"{florence.name_or_path}: an edited model.py trained it, and detects otherwise than "
-            "unmodified Florence-2. With that code, use evaluate.load_detector(PATH)"
+            f"{florence.name_or_path}: it was trained with an edited model.py, so plain Florence-2 "
+            "would give other boxes. Load it with that code, by evaluate.load_detector(PATH)"
         )

@@ -14,7 +14,7 @@ from .grammar import Grammar, greedy_settings
 from .token_loop import TokenLoop
 
 OPTIONS = {"return_dict_in_generate": True}
-WITHOUT_SHORT_CUTS = "decoding goes on without CUDA graphs and flash attention"
+NO_GRAPHS_NOTE = "decoding goes on without CUDA graphs and flash attention"
 
 
 def check_arguments(florence: Any, logits_processor: list[Any], options: dict[str, Any]) -> None:
@@ -31,7 +31,7 @@ def check_arguments(florence: Any, logits_processor: list[Any], options: dict[st
 
 
 class FastGenerate:
-    """It keeps a copy of the weights, so it serves one job."""
+    """It keeps a copy of the weights, so make a new one whenever they may have changed."""
 
     def __init__(
         self, path: FastPath, rows: int, dtype: torch.dtype, token_loop: Callable[..., TokenLoop]
@@ -55,13 +55,11 @@ class FastGenerate:
         check_arguments(florence, logits_processor, options)
         (grammar,) = logits_processor
         shape = self.rows, memory.shape[1], max_new_tokens
-        if self.loop is None or (self.loop.shape, self.loop.vocabulary) != (
-            shape,
-            grammar.vocabulary,
-        ):
-            self.loop = self.token_loop(florence, grammar.vocabulary, shape, self.dtype)
-        if WITHOUT_SHORT_CUTS in noted:
-            self.loop.drop_gpu_short_cuts()
+        vocabulary = grammar.vocabulary
+        if self.loop is None or self.loop.shape != shape or self.loop.vocabulary is not vocabulary:
+            self.loop = self.token_loop(florence, vocabulary, shape, self.dtype)
+        if NO_GRAPHS_NOTE in noted:
+            self.loop.drop_graphs_and_flash()
         if "generate" not in self.path.checked:
             self.check(plain, self.loop, memory[:1])
             self.path.checked.add("generate")
@@ -82,19 +80,19 @@ class FastGenerate:
         except (Disagreement, RuntimeError) as cause:
             if loop.recorder is None or isinstance(cause, torch.OutOfMemoryError):
                 raise
-            loop.drop_gpu_short_cuts()
-            self.check_logits(plain, loop, memory)  # if this fails too, they were not the cause
-            note(WITHOUT_SHORT_CUTS, one_line(cause))
+            loop.drop_graphs_and_flash()
+            self.check_logits(plain, loop, memory)  # if this fails too, the whole fast path is off
+            note(NO_GRAPHS_NOTE, one_line(cause))
 
     def check_logits(self, plain: Callable[..., Any], loop: TokenLoop, memory: Tensor) -> None:
-        """Both are made to write the same box for one image, under the grammar."""
+        """Force the token loop and `generate` to write the same box, and compare their logits."""
         vocabulary = loop.vocabulary
         tokens = vocabulary.example()[: loop.max_length]
 
         def plain_logits() -> Tensor:
             steps = []
 
-            def write_the_next(_input_ids: Tensor, scores: Tensor) -> Tensor:
+            def force_next_token(_input_ids: Tensor, scores: Tensor) -> Tensor:
                 steps.append(scores[0, loop.ids])
                 forced = torch.full_like(scores, -torch.inf)
                 forced[:, tokens[len(steps) - 1]] = 0
@@ -103,7 +101,7 @@ class FastGenerate:
             encoded: Any = memory.to(self.path.florence.dtype)
             plain(
                 encoder_outputs=BaseModelOutput(encoded),
-                logits_processor=[Grammar(vocabulary), write_the_next],
+                logits_processor=[Grammar(vocabulary), force_next_token],
                 max_new_tokens=len(tokens),
             )
             return torch.stack(steps).nan_to_num(neginf=0).to(encoded.dtype)

@@ -1,7 +1,7 @@
-"""When faster code may stand in for a call into transformers: only while it gives the same results.
+"""Replaces calls into transformers with faster code, but only while both give the same results.
 
-Comparing results is not enough, since an edit may start as an identity, or act in training alone.
-So each call also checks that Florence-2's layers are as transformers built them.
+Comparing results is not enough, since a user's edit may start as an identity or act only in
+training. So each call also checks that Florence-2's layers are as transformers built them.
 """
 
 import logging
@@ -13,11 +13,11 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-# Of a forward pass, relative to its norm.
+# The error allowed in a forward pass, relative to the norm of its result.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 LIBRARIES = ("torch.", "transformers.", "peft.")
 
-# An object, one of its methods, and a function that takes that method and then its arguments.
+# A patch: an object, a method's name, and a function of the original method and its arguments.
 StandIn = tuple[Any, str, Callable[..., Any]]
 
 noted: set[str] = set()
@@ -40,6 +40,7 @@ class Replaced:
 
 @contextmanager
 def standing_in(stand_ins: Iterable[StandIn]) -> Iterator[None]:
+    """Patch these methods for the duration of the block."""
     before = []
     try:
         for owner, name, function in stand_ins:
@@ -55,7 +56,7 @@ def standing_in(stand_ins: Iterable[StandIn]) -> Iterator[None]:
 
 
 def note(fact: str, cause: str) -> None:
-    """Each fact is said once in a process."""
+    """Log each fact only once in a process."""
     if fact not in noted:
         noted.add(fact)
         logging.getLogger("crossvl").warning(f"note: {fact} ({cause})")
@@ -71,7 +72,7 @@ def hook_count(module: nn.Module) -> int:
 
 
 def is_stock_method(module: nn.Module, name: str) -> bool:
-    """Whether it is still the one that a library gave the module's class."""
+    """Whether the method is still the library's own, apart from our patches."""
     method = getattr(module, name)
     while isinstance(method, Replaced):
         method = method.__wrapped__
@@ -94,7 +95,7 @@ def own_names(module: nn.Module) -> list[str]:
 
 
 def stock_layers(florence: Any) -> dict[str, Layer]:
-    """Those of an unmodified model of this configuration."""
+    """The layers of an unmodified model with the same configuration."""
     with torch.device("meta"):
         stock = transformers.Florence2ForConditionalGeneration(florence.config)
     layers = {}
@@ -108,8 +109,8 @@ def stock_layers(florence: Any) -> dict[str, Layer]:
 
 
 def check_close(what: str, ours: Tensor, plain: Tensor, exact: Tensor, tolerance: float) -> None:
-    """In half precision each way rounds differently. So both are compared with the plain call in
-    fp32, which is `exact`, and ours may be three times as far from it."""
+    """In half precision, the two paths round differently. So both are compared with `exact`, the
+    plain call in fp32, and ours may have three times the plain call's error."""
     exact = exact.float()
     error = (ours.float() - exact).norm()
     limit = 3 * (plain.float() - exact).norm() + tolerance * exact.norm()
@@ -127,7 +128,7 @@ def check_result(what: str, ours: Tensor, plain: Callable[[], Tensor]) -> None:
 
 
 class FastPath:
-    """The switch for one network's stand-ins. Once off, it stays off."""
+    """Switches one network's fast code on or off. Once it is off, it stays off."""
 
     def __init__(self, florence: Any, on: bool = True) -> None:
         self.florence = florence
@@ -136,7 +137,7 @@ class FastPath:
         self.checked: set[str] = set()  # the stand-ins whose results have been compared
 
     def stand_in(self, part: str, method: str, fast: Callable[..., Any]) -> StandIn:
-        """`fast` takes the place of a method of Florence-2's submodule `part`."""
+        """A patch in which `fast` replaces a method of Florence-2's submodule `part`."""
         owner = self.florence.get_submodule(part)
 
         def call(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -153,7 +154,7 @@ class FastPath:
         return owner, method, call
 
     def check_layers(self, part: str) -> None:
-        """LoRA's adapters are no edit, since the fast code applies them too."""
+        """LoRA's adapters do not count as an edit, since the fast code applies them too."""
         for name, module in self.florence.get_submodule(part).named_modules(prefix=part):
             is_lora = ".lora_" in name or type(module).__module__.startswith("peft.")
             stock = self.stock.get(name.removesuffix(".base_layer"))

@@ -1,8 +1,8 @@
 """Constrained decoding, as a logits processor for transformers' `generate`.
 
-Only known names and whole boxes with ordered corners come out. On the way, it keeps what scores.py
-needs of each token's distribution. The token loop shares `allowed_columns` and `choose`, so a
-change of the rule belongs there.
+It allows only known class names and whole boxes with ordered corners, and records what scores.py
+needs of each token's distribution. The token loop also calls `allowed_columns` and `choose`, so
+change the decoding rule in those two.
 Shapes: R rows, V tokens that an output may hold, Q quantiles.
 """
 
@@ -23,7 +23,7 @@ NOT_FINITE = "the model's output is not finite, as after divergence or an overfl
 
 
 def greedy_settings(florence: Any, max_length: int) -> Any:
-    """Greedy, and free to repeat itself: the published ban on repeated trigrams forbids boxes that
+    """Greedy decoding without Florence-2's ban on repeated trigrams, which would forbid boxes that
     share coordinates."""
     text = florence.config.text_config
     return transformers.GenerationConfig(
@@ -38,16 +38,16 @@ def greedy_settings(florence: Any, max_length: int) -> Any:
 
 
 def allowed_columns(table: Tensor, state: Tensor, two_back: Tensor) -> Tensor:
-    """Which tokens may come next [R, V]. A box's far corner may not lie before its near one, which
-    is the column `two_back` [R]."""
+    """Which tokens may come next [R, V]. x2 may not be less than x1, nor y2 than y1, which is the
+    column that was written two steps ago, `two_back` [R]."""
     lowest = torch.where((state == X2) | (state == Y2), two_back, 0)
     columns = torch.arange(table.shape[1], device=table.device)
     return (table[state] >= 0) & (columns >= lowest[:, None])
 
 
 def choose(logits: Tensor, allowed: Tensor, pool_bins: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """[R, V] -> the next column [R], the probability of any bin at all [R], and the quantiles of
-    the distribution over the bins [R, Q]."""
+    """[R, V] -> the next column [R], the summed probability of all location tokens [R], and the
+    quantiles of the distribution over those [R, Q]."""
     probabilities = logits.masked_fill(~allowed, -torch.inf).softmax(1)
     best, column = probabilities.max(1)
     cumulative = probabilities[:, :BINS].cumsum(1)
@@ -60,15 +60,15 @@ def choose(logits: Tensor, allowed: Tensor, pool_bins: bool) -> tuple[Tensor, Te
 
 
 def densest_bin(quantiles: Tensor) -> Tensor:
-    """[R, Q] -> the middle of the narrowest range that holds half of each distribution. In an
-    unsure one, the likeliest single bin is often the image's edge, where cut boxes pile up."""
+    """[R, Q] -> the middle of the narrowest range that holds half of each distribution. The argmax
+    of a flat distribution is often the image's edge, where clipped boxes pile up."""
     half = QUANTILES // 2
     first = (quantiles[:, half:] - quantiles[:, :half]).argmin(1, keepdim=True)
     return quantiles.gather(1, first + half // 2)[:, 0].long()
 
 
 class Grammar:
-    """It serves one call of `generate`, whose result then goes to `outputs`."""
+    """Make one for each call of `generate`, and pass the result to `outputs`."""
 
     def __init__(self, vocabulary: Vocabulary, pool_bins: bool = False) -> None:
         self.vocabulary = vocabulary
@@ -120,12 +120,12 @@ class Grammar:
         return DONE if state < 0 else state  # a spare beam may take a forbidden token
 
     def outputs(self, generated: Any) -> list[Output]:
-        """Each image's tokens, with what was kept of their distributions."""
+        """Each image's tokens, with the recorded statistics of their distributions."""
         outputs = []
         for image, tokens in enumerate(generated.sequences[:, 1:].tolist()):
             if self.vocabulary.eos in tokens:
                 tokens = tokens[: tokens.index(self.vocabulary.eos) + 1]
-            rows = [image] * len(tokens)  # that wrote them
+            rows = [image] * len(tokens)  # the row that wrote each token
             if "beam_indices" in generated:
                 rows = generated.beam_indices[image, : len(tokens)].tolist()
             chances = [self.chances[row][step] for step, row in enumerate(rows)]

@@ -21,7 +21,7 @@ MODEL_FILES = ["*.json", "*.txt", "*.safetensors", "pytorch_model*.bin"]
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """No warnings or progress bars of transformers' within it, and afterwards as they were."""
+    """Silence transformers' warnings and progress bars for the duration of the block."""
     logs = transformers.utils.logging
     verbosity = logs.get_verbosity()
     hook = logs.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
@@ -34,7 +34,7 @@ def quiet_transformers() -> Iterator[None]:
 
 
 def recorded_settings(florence: Any) -> dict[str, Any]:
-    """What train.py wrote into a checkpoint's config.json, over the defaults for any other."""
+    """The settings that train.py wrote into the checkpoint's config.json, or their defaults."""
     defaults = {
         "classes": None,
         "chosen_classes": [],
@@ -44,7 +44,7 @@ def recorded_settings(florence: Any) -> dict[str, Any]:
         "nms": NMS_IOU,
         "pool_bins": False,
         "best_threshold": None,  # on validation; a run records it once it has scored this epoch
-        "fork": False,  # whether the code that trained it detects otherwise than this folder does
+        "fork": False,  # whether an edited model.py trained it, so that its boxes would differ here
     }
     return defaults | getattr(florence.config, "crossvl", {})
 
@@ -67,7 +67,7 @@ def load_florence(name: str) -> tuple[Any, Any]:
     """The model comes in fp32 and in eval mode."""
     folder = Path(find_checkpoint(name))
     if not folder.is_dir():
-        if folder.parent.is_dir():  # a mistyped path, which the hub need not hear of
+        if folder.parent.is_dir():  # probably a mistyped path, so do not ask the hub
             raise OSError(f"{name}: not a folder")
         try:
             revision = REVISIONS.get(name)
@@ -87,7 +87,7 @@ def load_florence(name: str) -> tuple[Any, Any]:
         raise OSError(f"{name}: cannot be loaded ({type(error).__name__}: {error})") from error
 
 
-@quiet_transformers()  # what its warnings would say is refused below
+@quiet_transformers()  # the cases that it would warn of raise errors below
 def read_checkpoint(folder: Path) -> tuple[Any, Any]:
     saved = json.loads((folder / "config.json").read_bytes())
     if saved.get("model_type") != "florence2":
@@ -110,8 +110,8 @@ def read_checkpoint(folder: Path) -> tuple[Any, Any]:
         processor = transformers.Florence2Processor.from_pretrained(folder)
         florence, report = network.from_pretrained(folder, **options)
 
-    # transformers would fill these with random numbers, and only warn. A fork's may have other
-    # names, and are checked when model.py has built its layers.
+    # transformers would fill these with random numbers, and only warn. A fork's weights may have
+    # other names, and are checked once model.py has built its layers.
     absent = sorted(report["missing_keys"]) + sorted(key for key, *_ in report["mismatched_keys"])
     if absent and not recorded_settings(florence)["fork"]:
         fault = "weights are missing or have the wrong shape"

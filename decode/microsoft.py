@@ -1,6 +1,6 @@
 """`microsoft/Florence-2-*` and its fine-tunes -> transformers' own class, with no remote code.
 
-Loaded as they are, their tensors' names would match nothing, and the weights would be random.
+Without this conversion no tensor name would match, and the weights would be random.
 """
 
 import math
@@ -122,6 +122,6 @@ def convert_weights(folder: Path, vocab_size: int) -> dict[str, Tensor]:
 
 
 def with_more_rows(table: Tensor, rows: int) -> Tensor:
-    """The new rows are the average token, which never wins."""
+    """Each new row is the mean embedding, so its logit is never the highest."""
     table = table.float()
     return torch.cat([table, table.mean(0).expand(rows - len(table), -1)])

@@ -12,7 +12,7 @@ def nms(found: sv.Detections, threshold: float, by_confidence: bool = False) -> 
     if len(found) < 2:
         return found
     best_first = np.arange(len(found))
-    if by_confidence:  # for boxes with no one order of generation
+    if by_confidence:  # for boxes that come from several tiles or from a file
         best_first = np.argsort(-np.asarray(found.confidence), kind="stable")
 
     # supervision breaks ties differently on different CPUs, so it gets strictly falling scores.

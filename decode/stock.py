@@ -1,7 +1,7 @@
 """Unmodified Florence-2 as a detector, so that this folder runs a checkpoint without model.py.
 
-Its `generate` does just what that of model.py's `CrossVL` does, operation for operation. The two
-are compared whenever a checkpoint is saved, and it is marked as a fork's if they differ.
+Its `generate` repeats that of model.py's `CrossVL`, operation for operation. The two are compared
+whenever a checkpoint is saved. If they differ, the checkpoint is marked as a fork's.
 """
 
 import copy
@@ -26,7 +26,7 @@ class StockFlorence:
         self.prompt = torch.tensor(self.vocabulary.prompt)
         self.max_length: int = settings["max_length"]
         self.pool_bins: bool = settings["pool_bins"]
-        self.florence = copy.copy(florence)  # the same layers; the caller's settings stay theirs
+        self.florence = copy.copy(florence)  # shares the layers, but not the generation config
         self.florence.generation_config = greedy_settings(florence, self.max_length)
 
     def encode(self, pixels: Tensor) -> Tensor:

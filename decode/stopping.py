@@ -1,7 +1,7 @@
-"""When a class's list of boxes must end, with `pool_bins`.
+"""The stopping rule for `pool_bins`, which ends a class's list of boxes.
 
-Pooling goes on while one more box is likelier than not. A model that is 80% sure of that at every
-step, or that has begun to repeat itself, would write boxes until the length limit.
+Pooling continues while one more box is likelier than not. Without this rule, a model that is 80%
+sure at every step, or that repeats itself, would write boxes until the length limit.
 Shapes: R rows, L tokens, V columns of the grammar, n boxes.
 """
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .vocabulary import AFTER_BOX, BINS
 
-LEAST_PROBABILITY = 0.1  # that the model gives to a list going on for as long as it has
+MIN_PROBABILITY = 0.1  # a list ends once the probability of its length falls below this
 SAME_BOX = 0.5  # IoU
 REPEATS = 2  # one repeat is common in a crowd, and good boxes follow it
 
@@ -20,16 +20,16 @@ REPEATS = 2  # one repeat is common in a crowd, and good boxes follow it
 def forbidden_columns(
     state: Tensor, columns: Tensor, chances: Tensor, written: Tensor, count: int
 ) -> Tensor:
-    """[R, V], for V = `count`. Each row has `written` [R] of its `columns` and `chances` [R, L].
-    Where a list must end, what may follow is the end or a name that has not come yet."""
+    """A mask [R, V], where V is `count`. Each row has `written` [R] of its `columns` and `chances`
+    [R, L]. Where a list must end, only </s> or a class name that is still unused may follow."""
     steps_back = torch.arange(4 * math.ceil(columns.shape[1] / 4), device=columns.device)
     newest_first = (written[:, None] - 1 - steps_back).clamp(min=0)
     tokens = columns.gather(1, newest_first)
     boxes = tokens.unflatten(1, (-1, 4)).flip(2).float()  # [R, n, 4]
     in_the_list = ((tokens >= BINS).cumsum(1) == 0)[:, 3::4]  # [R, n]: since the last name
 
-    went_on = chances.gather(1, newest_first[:, 3::4])  # the probability that each box would come
-    is_unlikely = torch.where(in_the_list, went_on, 1).log().sum(1) < math.log(LEAST_PROBABILITY)
+    continued = chances.gather(1, newest_first[:, 3::4])  # the probability that each box would come
+    is_unlikely = torch.where(in_the_list, continued, 1).log().sum(1) < math.log(MIN_PROBABILITY)
     copies = in_the_list & (iou(boxes[:, :1], boxes) > SAME_BOX)  # the newest box is one of them
     must_end = (state == AFTER_BOX) & (is_unlikely | (copies.sum(1) > REPEATS))
 
@@ -39,7 +39,7 @@ def forbidden_columns(
 
 
 def iou(boxes: Tensor, others: Tensor) -> Tensor:
-    """Of boxes in bins, each of which covers its last bin too."""
+    """The IoU of boxes whose coordinates are bins. A box includes its last bin."""
 
     def area(near: Tensor, far: Tensor) -> Tensor:
         sides = (far - near + 1).clamp(min=0)

@@ -16,7 +16,7 @@ Window = tuple[float, float, float, float]  # x1 y1 x2 y2, as fractions of the f
 WHOLE = (0.0, 0.0, 1.0, 1.0)
 MAX_TILES = 16  # a side
 OVERLAP = 0.25  # of a tile's side; an object smaller than this is whole in some tile
-EDGE = 0.02  # of a tile's side; a box that ends this near a cut may have been cut
+EDGE = 0.02  # of a tile's side; a box that ends this near an inner edge may be truncated
 
 
 def windows(n: int) -> list[Window]:
@@ -48,10 +48,10 @@ def resized(image: Image.Image, n: int, side: int) -> list[tuple[np.ndarray, tup
     return parts
 
 
-def clear_of_cuts(
+def inside_tile(
     boxes: np.ndarray, tile: np.ndarray, size: tuple[float, float], margin: float
 ) -> np.ndarray:
-    """Which boxes lie in the tile, `margin` of its side away from each edge that is a cut."""
+    """Which boxes lie in the tile, at least `margin` of its side from each of its inner edges."""
     inset = np.tile(tile[2:] - tile[:2], 2) * margin * [1, 1, -1, -1]
     is_frames_edge = np.isclose(tile, [0, 0, *size])
     limits = np.where(is_frames_edge, [-np.inf, -np.inf, np.inf, np.inf], tile + inset)
@@ -62,8 +62,8 @@ def clear_of_cuts(
 def join(parts: Sequence[sv.Detections], size: tuple[float, float], n: int) -> sv.Detections:
     """The detections on each of a frame's windows -> the frame's own, before NMS.
 
-    A tile answers for the boxes that it holds whole, and the whole frame for those that no tile
-    surely does.
+    A tile contributes the boxes that lie wholly inside it. The whole frame contributes those that
+    lie safely inside no tile.
     """
     whole = replace(parts[0], metadata={})
     in_some_tile = np.zeros(len(whole), dtype=bool)
@@ -71,8 +71,8 @@ def join(parts: Sequence[sv.Detections], size: tuple[float, float], n: int) -> s
     for found, window in zip(parts[1:], windows(n)[1:], strict=True):
         tile = np.multiply(window, size * 2)
         moved = replace(found, xyxy=found.xyxy + np.tile(tile[:2], 2), metadata={})
-        kept.append(moved[clear_of_cuts(moved.xyxy, tile, size, EDGE)])
-        in_some_tile |= clear_of_cuts(whole.xyxy, tile, size, 2 * EDGE)
+        kept.append(moved[inside_tile(moved.xyxy, tile, size, EDGE)])
+        in_some_tile |= inside_tile(whole.xyxy, tile, size, 2 * EDGE)
     kept.insert(0, whole[~in_some_tile])
 
     joined = sv.Detections.merge(kept)

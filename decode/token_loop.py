@@ -1,7 +1,7 @@
-"""Greedy decoding that keeps to the grammar. Each row of the batch is at a position of its own, so
-a row that finishes takes the next waiting image, and one crowded frame holds up no other.
+"""Greedy decoding under the grammar, with continuous batching. Each row has its own position, so a
+finished row takes the next image, and a crowded frame does not hold up the others.
 
-A step reads and writes only buffers that never move, so a GPU replays it as a CUDA graph.
+A step reads and writes only buffers at fixed addresses, so a GPU replays it as a CUDA graph.
 Shapes: R rows, S encoder tokens, d features, V columns of the grammar.
 """
 
@@ -25,14 +25,14 @@ from .vocabulary import DONE, START, Output, Vocabulary
 
 # Not cuDNN's, which makes a new plan for every sequence length.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-STEPS_BETWEEN_LOOKS = 16  # for finished rows, since on a GPU each look waits
+STEPS_BETWEEN_SYNCS = 16  # looking for finished rows makes the CPU wait for the GPU
 ROW_MULTIPLE, LENGTH_MULTIPLE = 16, 256  # of a CUDA graph's shape, so that few are recorded
 BYTES_ON_A_CPU = 2 * 10**9  # for the rows' keys and values
 MOST_ROWS = 128  # by then a step is bound by reading its cache, and more rows gain little
 
 
 def rows_that_fit(florence: Any, tokens: int, dtype: torch.dtype) -> int:
-    """As many as have room for `tokens` keys and values: on a GPU, a quarter of its memory."""
+    """How many rows can cache `tokens` keys and values. A GPU spends a quarter of its memory."""
     room = BYTES_ON_A_CPU
     if florence.device.type == "cuda":
         room = torch.cuda.get_device_properties(florence.device).total_memory // 4
@@ -63,7 +63,7 @@ class TokenLoop(nn.Module):
         weight = florence.lm_head.weight[self.ids]  # only the tokens that can come out
         self.head = Projection(weight, weight.new_zeros(len(weight)), dtype)
 
-        # Each row's progress. A row with no image, or a finished one, writes past its output's end.
+        # Each row's progress. An idle or finished row writes to a spare slot after its output.
         self.state = nn.Buffer(self.ids.new_full([self.rows], DONE))  # in the grammar
         self.token = nn.Buffer(self.ids.new_zeros(self.rows))  # the last one
         self.written = nn.Buffer(self.ids.new_zeros(self.rows))  # how many tokens
@@ -72,7 +72,7 @@ class TokenLoop(nn.Module):
         self.quantiles = nn.Buffer(self.ids.new_zeros(*self.columns.shape, QUANTILES).int())
 
         self.image_in: dict[int, int] = {}  # each busy row's image, by number
-        self.longest = 0  # the most tokens in a busy row, at the last look
+        self.longest = 0  # the most tokens in a busy row, at the last sync
         self.pool_bins = False
         self.recorder = Recorder(florence.device) if self.ids.is_cuda else None
         self.graphs: dict[tuple[int, int, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
@@ -114,7 +114,7 @@ class TokenLoop(nn.Module):
         """The encoder's output for any number of images -> their outputs."""
         waiting = enumerate(memory)
         finished: dict[int, Output] = {}
-        with self.own_precision(), sdpa_kernel(ATTENTION_KERNELS):
+        with self.without_autocast(), sdpa_kernel(ATTENTION_KERNELS):
             while len(finished) < len(memory):
                 free = [row for row in range(self.rows) if row not in self.image_in]
                 arrivals = dict(islice(waiting, len(free)))
@@ -125,12 +125,11 @@ class TokenLoop(nn.Module):
         return [finished[image] for image in range(len(memory))]
 
     def logits_of(self, memory: Tensor, tokens: list[int]) -> Tensor:
-        """[tokens, V], if the image of `memory` [1, S, d] is made to write them, with -inf where
-        the grammar forbids. What each step keeps for the scores must follow from its logits.
-        No row may be busy."""
+        """The logits [tokens, V] when the image `memory` [1, S, d] is forced to write `tokens`,
+        with -inf where the grammar forbids a column. No row may be busy."""
         steps = []
         row, state = self.ids.new_zeros(1), START
-        with self.own_precision(), sdpa_kernel(ATTENTION_KERNELS):
+        with self.without_autocast(), sdpa_kernel(ATTENTION_KERNELS):
             self.start([0], {0: memory[0]})
             for position, token in enumerate(tokens):
                 where = self.state[row], self.written[row]
@@ -138,7 +137,7 @@ class TokenLoop(nn.Module):
                 in_the_grammar = TokenLoop.allowed(self, row, *where)
                 logits = self.take_step(1, position + 1)[:1]
                 steps.append(logits.masked_fill(~in_the_grammar, -torch.inf))
-                self.check_what_was_kept(position, *choose(logits, allowed, self.pool_bins))
+                self.check_stored(position, logits, allowed)
 
                 column = self.vocabulary.column_of[token]
                 state = int(self.table[state, column])
@@ -147,17 +146,16 @@ class TokenLoop(nn.Module):
         self.image_in.clear()
         return torch.cat(steps)
 
-    def check_what_was_kept(
-        self, position: int, column: Tensor, chance: Tensor, quantiles: Tensor
-    ) -> None:
-        """By the first row. A sum in another order may move a quantile or two."""
+    def check_stored(self, position: int, logits: Tensor, allowed: Tensor) -> None:
+        """What row 0 stored must follow from its logits. Rounding may move a few quantiles."""
+        column, chance, quantiles = choose(logits, allowed, self.pool_bins)
         agrees = (self.written[0] == position + 1) & (self.columns[0, position] == column)
         agrees &= torch.isclose(self.chances[0, position], chance, atol=1e-4)
         agrees &= (self.quantiles[0, position] == quantiles).float().mean() > 0.9
         if not agrees and chance.isfinite():
-            raise Disagreement("the token loop would keep other tokens or scores than it computes")
+            raise Disagreement("the token loop stores tokens or scores that differ from its logits")
 
-    def own_precision(self) -> torch.autocast:
+    def without_autocast(self) -> torch.autocast:
         """The weights are cast already, and autocast would only add work."""
         return torch.autocast(self.ids.device.type, enabled=False)
 
@@ -172,13 +170,13 @@ class TokenLoop(nn.Module):
         self.written.index_fill_(0, rows, 0)
 
     def advance(self) -> None:
-        """Take a few steps, on the busy rows and their written tokens alone."""
+        """Take a few steps, over only the busy rows and the part of the cache that they use."""
         self.close_gaps()
-        for ahead in range(1 if self.ids.is_cpu else STEPS_BETWEEN_LOOKS):
+        for ahead in range(1 if self.ids.is_cpu else STEPS_BETWEEN_SYNCS):
             self.take_step(len(self.image_in), min(self.longest + ahead + 1, self.max_length))
 
     def take_step(self, count: int, length: int) -> Tensor:
-        """`step`, from a CUDA graph if it can: launching its kernels takes longer than they run."""
+        """Replay `step` as a CUDA graph if possible, since kernel launches dominate its time."""
         if self.recorder is None:
             return self.step(count, length)
         count = min(ROW_MULTIPLE * math.ceil(count / ROW_MULTIPLE), self.rows)
@@ -192,7 +190,7 @@ class TokenLoop(nn.Module):
             self.graphs[key] = self.recorder.record(partial(self.step, count, length))
         return logits
 
-    def drop_gpu_short_cuts(self) -> None:
+    def drop_graphs_and_flash(self) -> None:
         self.recorder = None
         for layer in self.layers:
             layer.has_flash_attention = False
@@ -217,7 +215,7 @@ class TokenLoop(nn.Module):
         return finished
 
     def close_gaps(self) -> None:
-        """Once no image waits, move the last busy rows into the free ones before them."""
+        """When no image is waiting, move the last busy rows forward into the free ones."""
         for row in range(len(self.image_in)):
             if row not in self.image_in:
                 last = max(self.image_in)

@@ -24,11 +24,11 @@ START, OPEN, Y1, X2, Y2, AFTER_BOX, DONE, BEGUN_ONCE, BEGUN_TWICE, NAME = range(
 
 
 class Output(NamedTuple):
-    """An image's T tokens, and what the model thought as it wrote each."""
+    """An image's T tokens, with a summary of the model's distribution at each step."""
 
     tokens: list[int]
-    chances: np.ndarray  # [T]: that the token would be a coordinate at all
-    quantiles: np.ndarray  # [T, Q]: of a coordinate, evenly spaced bins of its distribution
+    chances: np.ndarray  # [T]: the summed probability of all location tokens
+    quantiles: np.ndarray  # [T, Q]: quantiles of the distribution over the location tokens
 
 
 def from_bins(bins: np.ndarray, size: tuple[float, float]) -> np.ndarray:
@@ -76,7 +76,7 @@ class Vocabulary:
 
         After a box comes another box of that name, a new name, or </s>, which leads to DONE.
         """
-        # A state for each beginning of a name, so `traffic` and `traffic light` part ways.
+        # A state for each prefix of a name, so that `traffic` and `traffic light` can both occur.
         state_of: dict[tuple[int, ...], int] = {}
         for name in self.names:
             for length in range(1, len(name) + 1):

@@ -1,1 +1,1 @@
-"""A folder on disk -> COCO for each split and view -> checked frames and their pixels."""
+"""Reads a folder in any supported format as COCO, checks it, and loads its images."""

@@ -1,4 +1,4 @@
-"""Whether boxes are what their file says. They are never repaired without a word."""
+"""Checks boxes against the sizes of their images. Every repair is reported in a note."""
 
 import math
 
@@ -10,9 +10,9 @@ from runtime.cli import Problem
 
 
 def check_sizes(annotations: Annotations, rules: int) -> list[str]:
-    """Boxes are in their frame's declared size, of which the file may be a scaled copy. MAVREC's
-    test files are known to be. Any other must not leave room for doubt, and is stale if most
-    such images have boxes that fit only their files."""
+    """Boxes are in the declared size, and the file may be a scaled copy, as in MAVREC's test split.
+    If most scaled images have boxes that fit only the file, the declared sizes are stale and the
+    files' are used. A doubtful case is refused."""
     scaled = []
     for frame in annotations.frames:
         if frame.size != frame.file_size and not MAVREC_NAME.search(frame.name):
@@ -28,23 +28,23 @@ def check_sizes(annotations: Annotations, rules: int) -> list[str]:
     fitting = [frame for frame in scaled if fits(frame.boxes, frame.file_size)]
     stale = [frame for frame in fitting if not fits(frame.boxes, frame.size)]
     if stale and rules > 2:
-        cause = f"{sizes(stale[0])}, yet its boxes fit only the file"
+        cause = f"{sizes(stale[0])}, but its boxes fit only the file"
         if 2 * len(stale) < len(scaled) or len(fitting) < len(scaled):
             raise Problem(f"{cause}; {advice}")
         for frame in scaled:
             frame.size = frame.file_size
-        return [f"{cause}; in {len(scaled):,} such images, boxes are read in the file's size"]
+        return [f"{cause}; in {len(scaled):,} such images, the file's size is used"]
 
     shrunk = []
     for frame in scaled:
         across, down = np.divide(frame.file_size, frame.size)
         if not math.isclose(across, down, rel_tol=0.02):
-            raise Problem(f"{sizes(frame)}, which is another shape; {advice}")
+            raise Problem(f"{sizes(frame)}, which is another aspect ratio; {advice}")
         if across < 0.9 and len(frame.boxes):
             shrunk.append(frame)
     if shrunk and all(fits(frame.boxes, frame.file_size) for frame in shrunk):
-        raise Problem(f"{sizes(shrunk[0])}, yet every box fits the file; {advice}")
-    return [f"{sizes(scaled[0])}; in {len(scaled):,} such images, boxes are read as declared"]
+        raise Problem(f"{sizes(shrunk[0])}, but every box fits the file; {advice}")
+    return [f"{sizes(scaled[0])}; in {len(scaled):,} such images, the declared size is used"]
 
 
 def fits(boxes: np.ndarray, size: tuple[float, float]) -> bool:
@@ -52,7 +52,7 @@ def fits(boxes: np.ndarray, size: tuple[float, float]) -> bool:
 
 
 def check_boxes(annotations: Annotations) -> None:
-    """Boxes that leave their image show that they are not what their file says."""
+    """Many boxes outside their images mean a wrong box format, size or rotation."""
     total = leaving = empty = 0
     for frame in annotations.frames:
         width, height = frame.size
@@ -67,11 +67,11 @@ def check_boxes(annotations: Annotations) -> None:
     if leaving > total / 3 or empty > total / 4:
         raise Problem(
             f"{annotations.path}: {max(leaving, empty):,} of {total:,} boxes are empty or reach "
-            "well outside their image. Are they corners (x1, y1, x2, y2) where a width and a "
-            "height are due, or in another size than the declared one?"
+            "well outside their image. Are they corners (x1, y1, x2, y2) instead of "
+            "x, y, width and height, or is the declared image size wrong?"
         )
     if all(frame.boxes.max(initial=0) <= 1.5 for frame in annotations.frames):
-        cause = "its boxes look like fractions of the image, and must be in pixels"
+        cause = "its boxes look like fractions of the image, but must be in pixels"
         raise Problem(f"{annotations.path}: {cause}")
 
 
@@ -88,7 +88,6 @@ def clip_boxes(annotations: Annotations) -> list[str]:
 
 
 def drop_empty_boxes(annotations: Annotations) -> list[str]:
-    """No detector could find them."""
     count = 0
     for frame in annotations.frames:
         is_box = has_area(frame.boxes)

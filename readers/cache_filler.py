@@ -1,7 +1,7 @@
-"""Fills the frame cache beside training, and so finds a damaged image long before it is needed.
+"""Fills the frame cache in the background during training, which also finds damaged images early.
 
-One process does it, with many threads. Threads of the trainer's own would wait for Python's lock,
-which the compiler holds, and a process for each core would import torch once for each.
+The work runs in one extra process with many threads. Threads in the trainer would wait for the GIL
+while torch compiles, and one process for each core would import torch that many times.
 """
 
 import os
@@ -18,7 +18,7 @@ from readers.images import FrameCache
 from runtime.cli import Problem
 from runtime.parallel import prefetch
 
-FEW = 16  # frames for each worker, which take no longer than starting a process
+FEW = 16  # frames for each worker; so few are decoded sooner than a process starts
 
 
 def fill(cache: FrameCache, frames: Sequence[Frame], workers: int) -> None:
@@ -27,10 +27,10 @@ def fill(cache: FrameCache, frames: Sequence[Frame], workers: int) -> None:
 
 
 class CacheFiller:
-    """Its process ends when the work is done, or with this object."""
+    """The process ends when the cache is full, or when this object is deleted."""
 
     def __init__(self, cache: FrameCache, frames: Sequence[Frame], workers: int) -> None:
-        missing = cache.missing(frames)[::-1]  # the held-out splits first: training reads its own
+        missing = cache.missing(frames)[::-1]  # val and test first; training loads train anyway
         self.process: subprocess.Popen[bytes] | None = None
         if workers == 0 or len(missing) <= FEW * workers:
             fill(cache, missing, workers)
@@ -49,7 +49,7 @@ class CacheFiller:
         weakref.finalize(self, self.process.kill)
 
     def check(self) -> None:
-        """Raise what it has found so far. This does not wait."""
+        """Raise a Problem if the process has found a damaged image. This does not wait."""
         if self.process and self.process.poll() is not None:
             fault, _ = self.process.communicate()
             self.process = None

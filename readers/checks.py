@@ -1,5 +1,5 @@
-"""What is checked of a data set before any model is loaded. A fault stops the command, and a
-doubt is returned as notes."""
+"""Checks of a data set, which run before any model is loaded. An error stops the command, and a
+doubt is returned as a note."""
 
 import math
 import re
@@ -18,12 +18,12 @@ from readers.images import inspect
 from runtime.cli import Problem, first_few, progress
 
 MALFORMED = ValueError, TypeError, AttributeError, LookupError, OverflowError, SyntaxError
-MOST_FAULTS = 20  # that one message lists
+MAX_FAULTS = 20  # that one message lists
 
 
 @contextmanager
 def reading(path: Path | str) -> Iterator[None]:
-    """Whatever is wrong with a file's contents becomes one line that names the file."""
+    """Turn any error in a file's contents into one line that names the file."""
     try:
         yield
     except KeyError as error:
@@ -42,7 +42,7 @@ def check_images(sources: Sequence[Annotations]) -> None:
                 missing.append(frame.name)
                 continue
             if frame.path in used:
-                cause = f"more than one of its images is the file {frame.path}"
+                cause = f"two of its images are the same file, {frame.path}"
                 raise Problem(f"{annotations.path}: {cause}")
             used.add(frame.path)
             try:
@@ -50,11 +50,11 @@ def check_images(sources: Sequence[Annotations]) -> None:
             except Problem as problem:
                 faults.append(str(problem))
         if missing:
-            cause = f"no image file for {first_few(missing, MOST_FAULTS)}"
+            cause = f"no image file for {first_few(missing, MAX_FAULTS)}"
             where = "JPEG, PNG, BMP, TIFF and WebP files outside other splits' and views' folders"
             faults.append(f"{annotations.path}: {cause} (looked for {where})")
     if faults:
-        raise Problem(first_few(faults, MOST_FAULTS))
+        raise Problem(first_few(faults, MAX_FAULTS))
 
 
 def check_classes(dataset: Dataset) -> list[str]:
@@ -88,12 +88,12 @@ def check_views(dataset: Dataset) -> list[str]:
     for split in dataset.splits:
         for view in views:
             if (split, view) not in dataset.category_ids:
-                absent.append(f"{split} {view}")
+                absent.append(f"the {view} view of {split}")
     return [f"found no annotations for {first_few(absent)}"] if absent else []
 
 
 def check_pairs(frames: Sequence[Frame], pairs: Sequence[tuple[int, int]]) -> list[str]:
-    """Names alone say that two frames show one moment, so the user is shown what they gave."""
+    """Pairs are found from file names alone, so show the user some of them."""
     if not pairs:
         return []
     examples = []
@@ -104,9 +104,9 @@ def check_pairs(frames: Sequence[Frame], pairs: Sequence[tuple[int, int]]) -> li
     only_numbered = all(re.fullmatch(r"\D*\d+", frames[ground].moment) for ground, _ in pairs)
     if only_numbered and counts["ground"] != counts["aerial"]:
         notes.append(
-            f"those names only count, to {counts['ground']:,} ground and {counts['aerial']:,} "
-            "aerial images, so they may match by chance and not be synchronized. Look at some "
-            "with data.py --sheet; if they show different moments, use baseline or cpa"
+            f"the {counts['ground']:,} ground and {counts['aerial']:,} aerial images are only "
+            "numbered, so their names may match by chance. Look at some pairs with "
+            "data.py --sheet; if they are not synchronized, use baseline or cpa"
         )
     return notes
 
@@ -115,7 +115,7 @@ def check_leaks(dataset: Dataset) -> list[str]:
     """Frames and clips that two splits share make held-out figures look better than they are."""
     notes = []
     for (first, earlier), (second, later) in combinations(dataset.splits.items(), 2):
-        flatters = f"which flatters {second}"
+        effect = f"which inflates the {second} scores"
         origins = {frame.origin for frame in earlier}
         moments = {(frame.view, frame.moment) for frame in earlier if frame.scene}
         names = []
@@ -123,28 +123,28 @@ def check_leaks(dataset: Dataset) -> list[str]:
             if frame.origin in origins or (frame.view, frame.moment) in moments:
                 names.append(frame.name)
         if names:
-            shared = f"share {len(names):,} frames, {flatters}: {first_few(names, 3)}"
+            shared = f"share {len(names):,} frames, {effect}: {first_few(names, 3)}"
             notes.append(f"{first} and {second} {shared}")
         clips = {frame.scene for frame in earlier} & {frame.scene for frame in later} - {""}
         if clips:
-            shared = f"take frames from the same {len(clips)} clips, {flatters}"
+            shared = f"take frames from the same {len(clips)} clips, {effect}"
             notes.append(f"{first} and {second} {shared}")
     return notes
 
 
 def check_splits(dataset: Dataset) -> None:
-    """What training needs, beyond what scoring does."""
+    """Training needs a train split, and a validation split with boxes."""
     for split in ("train", "val"):
         if split in dataset.splits:
             continue
         causes = [f"no {split} split was read"]
         if split in dataset.lacking and "train" in dataset.splits:
             seen = sum(frame.origin in dataset.seen for frame in dataset.splits["train"])
-            causes.append("too few images can be held out, with most of each class left in train")
+            causes.append("there are too few images to hold some out and still train each class")
             if seen:
                 causes.append(f"the model was already trained on {seen:,} of them")
         if dataset.unread:
-            causes.append(f"not read, and may give it: {first_few(dataset.unread, 3)}")
+            causes.append(f"not read, but may define it: {first_few(dataset.unread, 3)}")
         advice = f"it needs annotations in a folder or file named `{split}`, and their images"
         raise Problem(f"{dataset.source}: {'; '.join(causes)}; {advice}")
     views = by_view(dataset.splits["val"])

@@ -1,4 +1,4 @@
-"""A data set's classes: those of its files, and what --classes keeps, renames and merges."""
+"""Collects a data set's class names, and applies --classes to keep, rename or merge them."""
 
 import zlib
 from collections.abc import Sequence
@@ -24,17 +24,16 @@ def class_names(sources: Sequence[Annotations]) -> list[str]:
         names.update(listed[label] for label in labels)
         longest = max(names, key=len)
         if len(longest) > MAX_NAME_LENGTH:
-            raise Problem(
-                f"{path}: the class '{longest[:30]}' is over {MAX_NAME_LENGTH} characters"
-            )
+            cause = f"the class name '{longest[:30]}' is over {MAX_NAME_LENGTH} characters"
+            raise Problem(f"{path}: {cause}")
         if len(names) > MAX_CLASSES:
             raise Problem(f"{path}: {len(names):,} classes, and the limit is {MAX_CLASSES:,}")
     return in_alphabetical_order(names)
 
 
 def new_names(choices: Sequence[str], classes: Sequence[str], strict: bool) -> dict[str, str]:
-    """`car` keeps a class, and `van=car` renames one. A checkpoint's choices are not `strict`:
-    other data may lack a class, or have it by its new name."""
+    """`car` keeps a class, and `van=car` renames one. Choices that come from a checkpoint are not
+    `strict`, since other data may lack a class or already use its new name."""
     names: dict[str, str] = {}
     absent = []
     for choice in choices:
@@ -69,7 +68,7 @@ def choose_classes(dataset: Dataset, choices: Sequence[str], strict: bool) -> No
         frame.keep(frame.labels >= 0)
         frame.label_signature ^= zlib.crc32(ascii(sorted(names.items())).encode())
 
-    for part, ids in dataset.category_ids.items():  # a merged class takes its first part's id
+    for part, ids in dataset.category_ids.items():  # merged classes take the first one's id
         kept: Categories = {}
         for old, new in names.items():
             if old in ids:
@@ -79,11 +78,11 @@ def choose_classes(dataset: Dataset, choices: Sequence[str], strict: bool) -> No
 
 
 def add_learned_classes(dataset: Dataset, learned: Sequence[str], model: str) -> None:
-    """A model writes the names that it learned. Any that this data lacks go last, with no truth."""
+    """Append the classes that the model learned and this data lacks, since it may predict them."""
     unknown = [name for name in dataset.classes if name not in learned]
     if unknown == dataset.classes:
         cause = f"the data has none of them: it has {first_few(unknown)}"
-        raise Problem(f"{model} knows {first_few(learned)}, and {cause}")
+        raise Problem(f"{model} knows {first_few(learned)}, but {cause}")
     if unknown:
         say(f"note: the checkpoint was not trained on {first_few(unknown)}, which will score 0")
     dataset.classes += [name for name in learned if name not in dataset.classes]

@@ -1,4 +1,4 @@
-"""Which frames are too much alike to count as independent: a clip's, and a photo's copies."""
+"""Groups the frames that are not independent: those of one clip, and the copies of one photo."""
 
 import re
 from collections import Counter
@@ -19,7 +19,7 @@ COPY_MARK = re.compile(rf"(?<![a-z])({COPY_WORDS})(?![a-z])([ _-]?\d{{1,3}}(?!\d
 
 
 def folder_name(frame: Frame) -> str:
-    """Below the data's root, so that moving the data changes nothing."""
+    """Only folders below the data's root count, so that moving the data changes nothing."""
     return "" if frame.scene else clip_of(*frame.parts[:-1])
 
 
@@ -28,12 +28,12 @@ def plain_name(frame: Frame) -> str:
 
 
 def clip_name(frame: Frame) -> str:
-    """MAVREC's scene; or else its name less the frame's number."""
+    """MAVREC's scene, or else the file name without its last number."""
     return frame.scene or plain_name(frame).rstrip("0123456789")
 
 
 def clips_of(frames: Sequence[Frame]) -> list[str]:
-    """Each frame's folder or, with one folder, its clip. With one clip too, each is its own."""
+    """Each frame's group: its folder or, if all share one, its clip, or else the frame itself."""
     for name_of in (folder_name, clip_name):
         names = [name_of(frame) for frame in frames]
         if len(set(names)) > 1:
@@ -52,7 +52,7 @@ def photo_names(frames: Sequence[Frame]) -> list[tuple[str, ...]]:
         folder = COPY_MARK.sub("", folder_name(frame)).strip()
         names.append((folder, *re.findall(r"[^\W_]+", unmarked)))
 
-    # IMG_7_dark is a copy of IMG_7, if that is there or other photos end in `dark` too.
+    # IMG_7_dark is a copy of IMG_7, if IMG_7 exists or if other photos end in `dark` too.
     endings = Counter(words[-1] for words in set(names) if len(words) > 2 and words[-1].isalpha())
     stems = {words[:-1] if len(words) > 2 and endings[words[-1]] > 2 else words for words in names}
     numbered = {words for words in stems if words[-1][-1:].isdigit()}  # bus_7 is no copy of bus
@@ -69,7 +69,7 @@ def photo_names(frames: Sequence[Frame]) -> list[tuple[str, ...]]:
 
 
 def with_copies(photos: Sequence[list[Frame]]) -> list[list[Frame]]:
-    """Join those that share a file's content or an original. The original comes first."""
+    """Merge the photos that are identical or are copies of one original, which comes first."""
     photos = sorted(photos, key=lambda photo: len(str(photo[0].path)))
     frames = [frame for photo in photos for frame in photo]
     numbers = [number for number, photo in enumerate(photos) for _ in photo]

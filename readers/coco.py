@@ -1,4 +1,4 @@
-"""COCO: which of a folder's files hold its boxes, and where their images are."""
+"""Finds a folder's COCO files, and the images that they refer to."""
 
 import filecmp
 from collections import defaultdict
@@ -9,7 +9,7 @@ from typing import Any
 
 from readers.checks import reading
 from readers.coco_file import is_coco, read_coco
-from readers.finder import Parts, nearest, pieces_of, shared_depth
+from readers.finder import Parts, nearest, shared_depth, split_path
 from readers.frames import Annotations, Frame
 from readers.layout import Tree
 from readers.words import MAVREC_NAME, fold, is_split_name, split_of, view_of, words_in
@@ -20,20 +20,20 @@ OTHER_TASKS = ("captions_", "panoptic_", "stuff_", "image_info_")  # in COCO's o
 
 
 def find_coco(tree: Tree) -> list[Annotations]:
-    files, passed_over = {}, []
+    files, skipped = {}, []
     for source in tree.ending(".json"):
         try:
             content = None if source[-1].startswith(OTHER_TASKS) else read_json(tree.path(source))
         except Problem as problem:
             if split_of(*source):
                 raise
-            passed_over.append(str(problem))
+            skipped.append(str(problem))
             continue
         if is_coco(content) and first_box(content).keys() & {"caption", "bbox"} != {"caption"}:
             files[source] = content
         else:
-            passed_over.append(f"{'/'.join(source)} (not COCO boxes)")
-    return one_for_each_split(tree, files, passed_over)
+            skipped.append(f"{'/'.join(source)} (not COCO boxes)")
+    return one_for_each_split(tree, files, skipped)
 
 
 def first_box(coco: Any) -> dict[str, Any]:
@@ -44,23 +44,23 @@ def first_box(coco: Any) -> dict[str, Any]:
 
 
 def one_for_each_split(
-    tree: Tree, files: dict[Parts, Any], passed_over: list[str]
+    tree: Tree, files: dict[Parts, Any], skipped: list[str]
 ) -> list[Annotations]:
-    """And for each view. `files` has each one's content, as COCO."""
+    """Read one of `files`, which are already parsed as COCO, for each split and view."""
     names = {}
     for source, coco in files.items():
         with reading(tree.path(source)):
-            paths = [pieces_of(str(image.get("file_name"))) for image in coco.get("images", [])]
+            paths = [split_path(str(image.get("file_name"))) for image in coco.get("images", [])]
         tree.images.claim(paths)
         tree.coco_files.append(source)
         names[source] = {path[-1:] for path in paths}
 
-    def is_second_best(source: Parts) -> bool:
+    def is_fallback(source: Parts) -> bool:
         is_merged = any("merged" in words_in(part) for part in source)
         return is_merged or bool(first_box(files[source]).get("keypoints"))
 
     def precedence(source: Parts) -> tuple[bool, ...]:
-        return not split_of(*source), is_second_best(source), not view_of(*source)
+        return not split_of(*source), is_fallback(source), not view_of(*source)
 
     found: dict[tuple[str | None, str | None], Annotations] = {}
     names_read: dict[str | None, set[Parts]] = defaultdict(set)  # in each split
@@ -69,27 +69,27 @@ def one_for_each_split(
         is_trainval = not split and "trainval" in words_in(source[-1]) and not names_read["val"]
         split = "train" if is_trainval else split
         earlier = found.get((split, view))
-        may_repeat = is_trainval or is_second_best(source) or not (view or earlier)
+        may_repeat = is_trainval or is_fallback(source) or not (view or earlier)
         if not split and any(annotations.split for annotations in found.values()):
-            passed_over.append(f"{'/'.join(source)} (no split in its path)")
+            skipped.append(f"{'/'.join(source)} (no split in its path)")
         elif may_repeat and names[source] & names_read[split]:
-            passed_over.append(f"{'/'.join(source)} (other files annotate its images)")
+            skipped.append(f"{'/'.join(source)} (other files annotate its images)")
         elif not earlier:
             found[split, view] = read_with_images(tree, source, files[source])
             found[split, view].split = split
             names_read[split] |= names[source]
         elif not filecmp.cmp(earlier.path, path, shallow=False):
-            cause = "differ, and annotate the same split and view; move one away"
+            cause = "differ, but annotate the same split and view; move one away"
             raise Problem(f"{earlier.path} and {path} {cause}")
-    if passed_over:
-        tree.notes.append(f"not read: {first_few(passed_over)}")
+    if skipped:
+        tree.notes.append(f"not read: {first_few(skipped)}")
     for annotations in found.values():
         look_in_other_splits(tree, annotations, list(found.values()))
     return list(found.values())
 
 
 def read_with_images(tree: Tree, source: Parts, content: Any) -> Annotations:
-    """The content of the file `source` -> frames with their image files, where there are any."""
+    """The COCO `content` of the file `source` -> frames, each with its image file if it exists."""
     annotations, _ = read_coco(tree.path(source), content)
     annotations.split = split_of(*source)
     tree.read.add(annotations.path)
@@ -103,7 +103,7 @@ def read_with_images(tree: Tree, source: Parts, content: Any) -> Annotations:
 
 
 def attach(tree: Tree, frame: Frame, image: Parts, source: Parts = ()) -> None:
-    """Give a frame its file, and the view that its annotation file, folder or name says."""
+    """Set a frame's image file, and its view from the annotation file, folder or file name."""
     frame.path, frame.parts = tree.path(image), image
     mavrec = MAVREC_NAME.search(image[-1])
     clip = mavrec["clip"] if mavrec else ""
@@ -111,9 +111,9 @@ def attach(tree: Tree, frame: Frame, image: Parts, source: Parts = ()) -> None:
 
 
 def find_image(tree: Tree, name: str, source: Parts) -> Parts | None:
-    """The image that the annotation file `source` means by `name`: of those that it can mean,
-    the longest match of its path, and then the nearest to `source`."""
-    written = pieces_of(name)
+    """The image that the annotation file `source` means by `name`. The longest match of the path
+    wins, and then the image nearest to `source`."""
+    written = split_path(name)
 
     def is_allowed(image: Parts) -> bool:
         """Never an image of another split or view, unless the name itself says so."""
@@ -141,7 +141,7 @@ def find_image(tree: Tree, name: str, source: Parts) -> Parts | None:
 
 
 def look_in_other_splits(tree: Tree, annotations: Annotations, others: list[Annotations]) -> None:
-    """One folder's images may have been parted into two files. No image then serves both."""
+    """The images of val.json may lie in train/. Use them if no other annotation file does."""
     if any(frame.parts for frame in annotations.frames):
         return
     source = tree.parts_of(annotations.path)
@@ -155,13 +155,13 @@ def look_in_other_splits(tree: Tree, annotations: Annotations, others: list[Anno
 
 
 def find_images_for(annotations: Annotations, folders: Sequence[Path]) -> None:
-    """For a file that is given alone: its images, beside it or below `folders`, where they are."""
+    """Find the images of a single COCO file, beside it or below `folders`. Some may be absent."""
     trees = [Tree(folder) for folder in folders]
     *folders_above, name = annotations.path.resolve().parts
     source = (*filter(is_split_name, folders_above[-2:]), name)
     files_view = view_of(folders_above[-1], name) or "main"
     for frame in annotations.frames:
-        written = pieces_of(frame.name)
+        written = split_path(frame.name)
         frame.view = view_of(*written) or files_view
         beside = annotations.path.parent / frame.name.replace("\\", "/")
         if beside.is_file():

@@ -1,4 +1,4 @@
-"""COCO -> frames with boxes. Every other format becomes COCO, and so comes through here too."""
+"""COCO -> frames with boxes. Every other format is converted to COCO and then read here."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -24,10 +24,10 @@ Entries = Sequence[Mapping[str, Any]]  # boxes, as the file lists them
 Image = dict[str, Any]  # an entry of `images`, which holds its own `annotations`
 T = TypeVar("T")
 
-# What other formats say, and COCO has no key for.
-DIFFICULT = "crossvl_difficult"  # a box's: it is neither a hit nor a miss
-IGNORED = "crossvl_ignored"  # an image's: the corners of its unlabelled regions
-CORNERS = "crossvl_corners"  # a file's: its bboxes are x1, y1, x2, y2, so that none is rounded
+# Our own keys, for what other formats record and COCO cannot.
+DIFFICULT = "crossvl_difficult"  # on a box: it counts neither as a hit nor as a miss
+IGNORED = "crossvl_ignored"  # on an image: the corners of its unlabelled regions
+CORNERS = "crossvl_corners"  # on a file: its bboxes are x1, y1, x2, y2, to avoid rounding
 
 
 class Labels:
@@ -41,7 +41,7 @@ class Labels:
         ids, names = [pair[0] for pair in distinct], [pair[1] for pair in distinct]
         self.index = IdIndex(ids, "categories")
 
-        # Roboflow's empty parent category can share a real one's name. The id with boxes wins.
+        # Roboflow's empty parent category can have a real class's name. The id with boxes wins.
         used = {self.index.find(box["category_id"]) for box in boxes}
         self.categories: Categories = {}
         for place in sorted(range(len(ids)), key=lambda place: place in used):
@@ -54,9 +54,9 @@ class Labels:
         return self.by_place[self.index.find(category_id)]
 
 
-def gather(parts: Mapping[T, list[Image]], rules: int = RULES) -> dict[T, dict[str, Any]]:
-    """Each split's images -> its COCO. Their boxes come with corners, and a class's name as
-    `category_id`. Images and classes are numbered from 1, with the classes alike in all splits."""
+def to_coco(parts: Mapping[T, list[Image]], rules: int = RULES) -> dict[T, dict[str, Any]]:
+    """Each split's images -> its COCO. A box comes with corners, and its class's name as its
+    `category_id`. Images and classes are numbered from 1, and all splits share the class ids."""
     cocos: dict[T, dict[str, Any]] = {}
     for part, images in parts.items():
         boxes = []
@@ -70,7 +70,7 @@ def gather(parts: Mapping[T, list[Image]], rules: int = RULES) -> dict[T, dict[s
     classes = {box["category_id"] for coco in cocos.values() for box in coco["annotations"]}
     ids = {name: number for number, name in enumerate(in_alphabetical_order(classes), start=1)}
     for coco in cocos.values():
-        if rules < 3:  # a stored run's predictions number them as they come
+        if rules < 3:  # a stored run's predictions number the classes in order of appearance
             names = dict.fromkeys(box["category_id"] for box in coco["annotations"])
             ids = {name: number for number, name in enumerate(names)}
         coco["categories"] = [{"id": number, "name": name} for name, number in ids.items()]
@@ -85,7 +85,7 @@ def is_coco(content: Any) -> bool:
 
 
 def read_coco(path: Path, coco: Any) -> tuple[Annotations, Labels]:
-    """The file's frames, and its category ids' labels."""
+    """Returns the file's frames, and the mapping from its category ids to their labels."""
     with reading(path):
         if not is_coco(coco):
             raise ValueError("not a COCO file: it has no 'images' and 'annotations'")
@@ -127,7 +127,7 @@ def read_frames(coco: Any, labels: Labels) -> list[Frame]:
         frame = Frame(image["id"], name, size, boxes[rows], classes[rows], areas[rows], crowd[rows])
         frame.difficult = difficult[rows]
         frame.ignored = np.array(image.get(IGNORED, []), dtype=float).reshape(-1, 4)
-        if "scene" in image and "frameID" in image:  # MAVREC's test files declare the moment
+        if "scene" in image and "frameID" in image:  # MAVREC's test files say which frames pair
             frame.moment = f"scene {plain_id(image['scene'])} frame {plain_id(image['frameID'])}"
         # MAVREC's streets are never empty, and its authors drop the frames that have no box.
         frame.labelled = bool(len(rows)) or not MAVREC_NAME.search(name)
@@ -136,7 +136,7 @@ def read_frames(coco: Any, labels: Labels) -> list[Frame]:
 
 
 def rotation_of(entry: Mapping[str, Any]) -> float:
-    """In degrees. CVAT writes a rotated box as it was before it was turned."""
+    """In degrees. CVAT writes a rotated box as it was before the rotation."""
     attributes = entry.get("attributes")
     return float(attributes.get("rotation") or 0) if isinstance(attributes, dict) else 0.0
 

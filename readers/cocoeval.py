@@ -1,4 +1,4 @@
-"""Frames and their detections as COCOeval takes them, with ids that cannot mislead it.
+"""Converts frames and their detections to COCOeval's input, with ids that it handles correctly.
 
 Images and classes are numbered from 0 and boxes from 1, in the order given. `COCO` is the class of
 pycocotools or of hotcoco.

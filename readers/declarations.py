@@ -1,6 +1,6 @@
-"""Which split an image is in, for the formats that have a label file for each image.
+"""Assigns each image to a split, in the formats that have one label file for each image.
 
-First by data.yaml or obj.data, then by lists such as VOC's ImageSets, and last by its folders.
+data.yaml or obj.data decides first, then lists such as VOC's ImageSets, and last the folder names.
 """
 
 from collections import defaultdict
@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from readers.finder import Finder, Key, Parts, nearest, pieces_of, shared_depth
+from readers.finder import Finder, Key, Parts, nearest, shared_depth, split_path
 from readers.layout import IMAGE_SUFFIXES, Tree, walk
 from readers.words import SPLIT_WORDS, fold, split_of, stem_of, view_of
 from runtime.cli import Problem, first_few
 from runtime.files import read_text
 
-TWIN_FOLDERS = ("images", "labels", "annotations", "jpegimages")
+PARALLEL_FOLDERS = ("images", "labels", "annotations", "jpegimages")
 OTHER_VOC_TASKS = {"Layout", "Segmentation", "Action"}
 LIST_NAMES = SPLIT_WORDS | {"trainval": "trainval"}
 
@@ -23,20 +23,20 @@ Names = dict[int, str]  # of the classes, by number
 
 @dataclass
 class Declaration:
-    source: Parts  # a file, or the folder of some lists
-    scope: Parts  # the folder that it speaks for
+    source: Parts  # a data.yaml or obj.data, or a folder of lists
+    scope: Parts  # the folder to which it applies
     entries: dict[str, list[Parts]] = field(default_factory=dict)  # each split's folders and lists
     names: Names = field(default_factory=dict)
 
 
 def key_of(parts: Parts) -> Key:
-    """What an image and its label file share, when they lie side by side or in twin folders."""
-    folders = [fold(part) for part in parts[:-1] if part.lower() not in TWIN_FOLDERS]
+    """The key that an image shares with its label file, as in images/a.jpg and labels/a.txt."""
+    folders = [fold(part) for part in parts[:-1] if part.lower() not in PARALLEL_FOLDERS]
     return *folders, stem_of(parts[-1])
 
 
 class Splits:
-    """`files` has each image's file by key, or its label's if the image is missing."""
+    """`files` maps each key to its image, or to its label file if the image is missing."""
 
     def __init__(self, tree: Tree, files: dict[Key, Parts], yamls: Sequence[Declaration]) -> None:
         self.tree = tree
@@ -44,38 +44,38 @@ class Splits:
         self.keys = {parts: key for key, parts in files.items()}
         self.finder = Finder(files.items(), tree.rules)
         self.found: dict[Key, tuple[str, Declaration]] = {}
-        self.settled: set[tuple[Parts, str]] = set()  # the splits that are declared in each scope
-        self.obey(yamls)
-        self.obey(self.lists())
+        self.declared: set[tuple[Parts, str]] = set()  # the splits that are declared in each scope
+        self.apply(yamls)
+        self.apply(self.lists())
 
     def of(self, key: Key, label: Parts) -> str | None:
         if key in self.found:
             return self.found[key][0]
         split = split_of(*self.files[key][:-1]) or split_of(*label[:-1])
-        return None if self.is_settled(self.files[key], split) else split
+        return None if self.is_declared(self.files[key], split) else split
 
     def class_names(self, key: Key) -> Names:
         return self.found[key][1].names if key in self.found else {}
 
-    def is_settled(self, parts: Parts, split: str | None) -> bool:
-        return any((parts[:depth], split) in self.settled for depth in range(len(parts) + 1))
+    def is_declared(self, parts: Parts, split: str | None) -> bool:
+        return any((parts[:depth], split) in self.declared for depth in range(len(parts) + 1))
 
     def lists(self) -> list[Declaration]:
-        """train.txt and its like, for the splits that are not declared yet."""
+        """Lists such as train.txt, for the splits that are not declared yet."""
         by_folder: dict[Parts, Declaration] = {}
         for parts in self.tree.ending(".txt"):
             folder = parts[:-1]
             split = LIST_NAMES.get(Path(parts[-1]).stem.lower().removeprefix("autosplit_"))
             if not split or key_of(parts) in self.files or OTHER_VOC_TASKS.intersection(folder):
                 continue
-            if not self.is_settled(folder, split):
+            if not self.is_declared(folder, split):
                 scope = folder[: folder.index("ImageSets")] if "ImageSets" in folder else folder
                 declaration = by_folder.setdefault(folder, Declaration(folder, scope))
                 declaration.entries.setdefault(split, []).append(parts)
         return list(by_folder.values())
 
-    def obey(self, declarations: Sequence[Declaration]) -> None:
-        """They are of one rank, below that of any that came before."""
+    def apply(self, declarations: Sequence[Declaration]) -> None:
+        """These declarations must agree with each other. Those of an earlier call override them."""
         for declaration in declarations:
             self.tree.read.add(self.tree.path(declaration.source))
             for entries in declaration.entries.values():
@@ -91,11 +91,11 @@ class Splits:
                     what = "classes" if split == other_split else "split"
                     cause = f"disagree on the {what} of {'/'.join(self.files[key])}"
                     raise Problem(f"{both} {cause}; move one away")
-                self.settled.add((declaration.scope, split))
+                self.declared.add((declaration.scope, split))
         self.found = found | self.found
 
     def read(self, declaration: Declaration) -> dict[Key, str]:
-        """An image that is given twice is held out, unless its split takes in all of train."""
+        """An image that is in train and another split leaves train, unless that would empty it."""
         keys: dict[str, set[Key]] = defaultdict(set)
         for split, entries in declaration.entries.items():
             for entry in entries:
@@ -105,7 +105,7 @@ class Splits:
         if not keys["val"]:
             keys["val"] = keys["trainval"] - keys["train"]
         if self.tree.is_export and keys["val"] == keys["train"] and not keys["test"]:
-            return {}  # the keys are only there for Ultralytics
+            return {}  # an export with no splits has these keys only because Ultralytics needs them
 
         splits = dict.fromkeys(keys["train"], "train")
         for split in ("test", "val"):
@@ -114,7 +114,7 @@ class Splits:
             if choice == split:
                 splits |= dict.fromkeys(keys[split], split)
             if twice:
-                note = f"{twice:,} {split} images are given twice; they are read as {choice} alone"
+                note = f"{twice:,} {split} images are in two splits, and are read only as {choice}"
                 self.tree.notes.append(f"{self.tree.path(declaration.source)}: {note}")
         return splits
 
@@ -127,7 +127,7 @@ class Splits:
             name = line.strip().strip('"')
             if name:
                 suffix = "" if name.lower().endswith(IMAGE_SUFFIXES) else ".jpg"
-                paths.append(pieces_of(name + suffix))
+                paths.append(split_path(name + suffix))
         return paths
 
     def keys_in(self, entry: Parts) -> set[Key]:
@@ -137,7 +137,7 @@ class Splits:
         keys: set[Key] = set()
         absent = []
         for written in self.paths_in(entry):
-            matches = self.meant_by(written, entry)
+            matches = self.resolve(written, entry)
             keys.update(self.keys[parts] for parts in matches)
             if not matches:
                 absent.append("/".join(written))
@@ -150,8 +150,8 @@ class Splits:
             self.tree.notes.append(f"{path} {cause}: {first_few(absent, 3)}")
         return keys
 
-    def meant_by(self, written: Parts, source: Parts) -> list[Parts]:
-        """The longest match of its path, and of those the nearest, in each view."""
+    def resolve(self, written: Parts, source: Parts) -> list[Parts]:
+        """For each view, the image that matches most of the path and is nearest to the list."""
 
         def closeness(file: Parts) -> tuple[int, bool]:
             return shared_depth(file, source), split_of(*file[:-1]) == split_of(source[-1])

@@ -1,5 +1,5 @@
-"""Which file a path in an annotation file or a list means. It may be another machine's path, so
-an image is found by the end of it, wherever it lies."""
+"""Finds the image that a path in an annotation file or a list refers to. The path may come from
+another machine, so it is matched by its end."""
 
 import os
 from collections import defaultdict
@@ -9,10 +9,10 @@ from typing import Any
 from readers.words import clip_of, differ_in_number, fold, is_split_name, split_of, stem_of
 
 Parts = tuple[str, ...]  # a path below the data's root
-Key = tuple[str, ...]  # a path as it is compared
+Key = tuple[str, ...]  # the same path, normalized for comparing
 
 
-def pieces_of(written: str) -> Parts:
+def split_path(written: str) -> Parts:
     pieces = written.replace("\\", "/").split("/")
     return tuple(piece for piece in pieces if piece not in ("", ".", ".."))
 
@@ -22,7 +22,7 @@ def shared_depth(first: Parts, second: Parts) -> int:
 
 
 def nearest(paths: Sequence[Parts], closeness: Callable[[Parts], Any]) -> list[Parts]:
-    """More than one is a tie, which the caller must not break by a guess."""
+    """The closest paths. Several are a tie, which the caller must not break by guessing."""
     best = max(map(closeness, paths), default=None)
     return [path for path in paths if closeness(path) == best]
 
@@ -30,38 +30,38 @@ def nearest(paths: Sequence[Parts], closeness: Callable[[Parts], Any]) -> list[P
 class Finder:
     def __init__(self, files: Iterable[tuple[Key, Parts]], rules: int) -> None:
         self.rules = rules
-        self.by_tail: dict[Key, list[Parts]] = defaultdict(list)  # a/b.png is under b.png too
+        self.by_tail: dict[Key, list[Parts]] = defaultdict(list)  # a/b.png is also under b.png
         self.folders: set[str] = set()
-        self.claimed: set[tuple[str, str]] = set()  # the written paths' folders and names
+        self.claimed: set[tuple[str, str]] = set()  # (clip, stem) of each written path
         for key, parts in files:
             self.folders.update(key[-2:-1])
             for start in range(len(key)):
                 self.by_tail[key[start:]].append(parts)
 
     def claim(self, paths: Iterable[Parts]) -> None:
-        """Tell it of all the written paths first, so that none gets a file that another names."""
+        """Call this with all written paths first, so that none gets a file that another names."""
         for path in paths:
             self.claimed.update((clip_of(folder), stem_of(path[-1])) for folder in path[:-1])
 
     def find(
         self, written: Parts, key: Key, source: Parts, allowed: Callable[[Parts], bool] = bool
     ) -> list[Parts]:
-        """The files that share the longest end of their key with a path that `source` has."""
+        """The files that match the longest end of a path `written` in the file `source`."""
         for start in range(len(key)):
             files = list(filter(allowed, self.by_tail.get(key[start:], [])))
-            if len(key) > 1 and key[-2] in self.folders:  # its folder is here, so it is meant
+            if len(key) > 1 and key[-2] in self.folders:  # that folder exists, so look only there
                 files = [file for file in files if key[-2] in map(fold, file)]
             if self.rules > 2:
-                files = [file for file in files if not self.is_stand_in(file, written, source)]
+                files = [file for file in files if not self.in_other_clip(file, written, source)]
             if files:
                 return files
         return []
 
-    def is_stand_in(self, file: Parts, written: Parts, source: Parts) -> bool:
-        """Whether it is another clip's frame of the same name. Another machine's folder means
-        nothing, but day2/1.jpg is never day1/1.jpg."""
+    def in_other_clip(self, file: Parts, written: Parts, source: Parts) -> bool:
+        """Whether `file` only has the same name. A folder on another machine can be ignored, but
+        day2/1.jpg is never day1/1.jpg."""
         shared = 1 + shared_depth(file[-2::-1], written[-2::-1])
-        ours, theirs = file[:-shared], written[:-shared]  # up to where they differ last
+        ours, theirs = file[:-shared], written[:-shared]  # without their common end
         clip, their_clip = clip_of(*ours[shared_depth(file, source) :]), clip_of(*theirs)
         if clip in ("", *map(clip_of, theirs)) or their_clip in ("", *map(clip_of, ours)):
             return False

@@ -1,5 +1,5 @@
-"""What a run records of its data, so that it never resumes on other data, and is never scored on
-what it was trained on."""
+"""The hashes that a run records of its data, so that it never resumes on other data and is never
+scored on its training images."""
 
 import hashlib
 import zlib
@@ -30,7 +30,7 @@ def fingerprint(dataset: Dataset) -> dict[str, str]:
 
 
 def truth_of(frames: Sequence[Frame]) -> dict[str, str]:
-    """Hashes of the boxes and of their classes. report.py joins only figures that share both."""
+    """Hashes of the boxes and of their classes. report.py compares figures only if both match."""
     boxes = ascii([(plain_id(frame.id), frame.signature) for frame in frames])
     labels = ascii([frame.label_signature for frame in frames])
     return {

@@ -1,4 +1,4 @@
-"""One folder, or a ground and an aerial one -> a data set of checked frames.
+"""Reads one folder, or a ground and an aerial one, as a data set of checked frames.
 
 A reader turns its format into COCO for each split and view. To add one, put it into READERS.
 """
@@ -40,7 +40,9 @@ def read_folders(
         dataset.lacking = {"val", "test"} if given == {None} else {"val"}
         needed = SPLITS
         if dataset.unread:
-            dataset.notes.append(f"not read, and may give a split: {first_few(dataset.unread, 3)}")
+            dataset.notes.append(
+                f"not read, but may define a split: {first_few(dataset.unread, 3)}"
+            )
     if any(annotations.demo for annotations in sources):
         dataset.label = "[demo]"
         dataset.notes.append("these are the demo's drawn scenes, and not MAVREC")
@@ -71,18 +73,18 @@ def views_of_roots(roots: Sequence[Path]) -> list[str | None]:
     if view_of(first.resolve().name) == "aerial" or view_of(second.resolve().name) == "ground":
         raise Problem(f"{first} {second}: give the ground folder first and the aerial one second")
     if len({split_of_root(first), split_of_root(second)} - {None}) == 2:
-        advice = "for splits, give the folder that holds them"
-        raise Problem(f"{first} {second}: two folders are two views; {advice}")
+        advice = "if these are splits, give the folder that holds both"
+        raise Problem(f"{first} {second}: two folders are read as two views; {advice}")
     return ["ground", "aerial"]
 
 
 def read_tree(dataset: Dataset, tree: Tree, view: str | None) -> list[Annotations]:
-    """Its annotations, and each frame with a view: `view`, if that is given."""
+    """Read one folder's annotations, and set each frame's view, to `view` if that is given."""
     sources = best_format(tree)
     notes = list(dict.fromkeys(tree.notes))
     if not sources:
         cause = "found no COCO, YOLO, Pascal VOC, VisDrone or Florence-2 annotations with images"
-        nearest = [f"the nearest is {path}" for path in tree.unread()[:1]]
+        nearest = [f"the closest candidate is {path}" for path in tree.unread()[:1]]
         raise Problem("; ".join([f"{tree.root}: {cause}", *nearest, *notes]))
     dataset.notes += notes
     dataset.files += [*map(tree.path, tree.ending(*INPUT_SUFFIXES) + tree.coco_files), *tree.read]
@@ -92,7 +94,7 @@ def read_tree(dataset: Dataset, tree: Tree, view: str | None) -> list[Annotation
     roots_view = view_of(tree.root.resolve().name) or "main"
     kept = []
     for annotations in sources:
-        if not tree.is_export:  # whose folder may have any name
+        if not tree.is_export:  # an export's folder may have any name, such as `test`
             annotations.split = annotations.split or split_of_root(tree.root)
         # If only some of a file's images have a view word, it is a class's name, such as `drone`.
         all_have_views = all(frame.view for frame in annotations.frames)
@@ -106,9 +108,9 @@ def read_tree(dataset: Dataset, tree: Tree, view: str | None) -> list[Annotation
 
 
 def best_format(tree: Tree) -> list[Annotations]:
-    """The first that has a train split; failing that, the one with the most labelled images.
-    A set is often converted in part, as with a COCO file of its validation boxes. VisDrone's
-    download yields only to a format with more images, since converters drop its ignored regions."""
+    """Read the first format that has a train split, or else the one with the most labelled images,
+    since data sets are often converted only in part. VisDrone's download wins unless another
+    format has more images, because converters drop its ignored regions."""
     readers = [find_yolo] if tree.yaml else READERS
     if tree.rules < 3:
         readers = sorted(readers, key=lambda reader: reader is find_visdrone)
@@ -132,7 +134,7 @@ def best_format(tree: Tree) -> list[Annotations]:
         else:
             del tree.notes[earlier_notes:]
         if other:
-            tree.notes.append(f"{other[0].path} is not read, since {best[0].path} is")
+            tree.notes.append(f"{other[0].path} is ignored in favour of {best[0].path}")
         if has_train(sources) and reader is not find_visdrone:
             break
     return best
@@ -160,8 +162,8 @@ def leave_out_unlabelled(annotations: Annotations, rules: int = RULES) -> list[s
 
 
 def add_frames(dataset: Dataset, annotations: Annotations) -> None:
-    """Their boxes are checked and clipped, and their labels now index the data set's classes."""
-    if dataset.rules == 1:  # every box counted
+    """Check and clip the boxes, renumber the labels as the data set's, and add the frames."""
+    if dataset.rules == 1:  # those runs counted difficult objects like any other
         for frame in annotations.frames:
             frame.difficult[:] = False
     else:

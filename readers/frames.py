@@ -1,4 +1,4 @@
-"""What a data set is, once it has been read: frames with boxes, by split and view."""
+"""A data set in memory: frames with their boxes, by split and view."""
 
 import zlib
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ import numpy as np
 from decode.tiles import WHOLE, Window
 
 SPLITS = ("train", "val", "test")
-# The version of the rules of reading. A run records it, and its data is always read by those that
-# it began with, so `rules < 3` marks what only stored runs need.
+# The version of the reading rules. A run records it, and its data is always read by that version,
+# so code under `rules < 3` exists only for runs that earlier releases stored.
 RULES = 3
 MAX_BOXES = 10_000  # in one image
 FRACTIONS = (1, 1)  # the size of a frame whose boxes are fractions, until its file is opened
@@ -32,16 +32,16 @@ class Frame:
     path: Path = Path()
     parts: tuple[str, ...] = ()  # of that path, below the data's root
     view: str = ""  # aerial, ground, or main where there is only one
-    moment: str = ""  # what a ground frame and an aerial one share if they are a pair
+    moment: str = ""  # the pairing key, which the two frames of a pair share
     apply_exif: bool = False  # whether to rotate the pixels as the file says
-    sideways: bool = False  # whether that would be a quarter turn
+    sideways: bool = False  # whether that rotation swaps width and height
     file_size: tuple[float, float] = (0, 0)  # of the pixels that are used
     digest: int = 0  # of the image file
-    origin: int = 0  # of its pixels' data, or of its original's; a model knows an image by this
-    crop: Window = WHOLE  # the part of the file that is meant
+    origin: int = 0  # a digest that survives new tags and export; it identifies a training image
+    crop: Window = WHOLE  # the part of the file that a tile shows
     difficult: np.ndarray = field(default_factory=lambda: NONE)  # [n]; neither a hit nor a miss
     ignored: np.ndarray = field(default_factory=lambda: NONE)  # [m, 4], unlabelled regions
-    labelled: bool = True  # if not, having no box does not mean that it is empty
+    labelled: bool = True  # if false, the image may show objects although it has no box
     label_signature: int = 0  # of its boxes' class names and flags, as they were read
     signature: int = field(init=False)  # of the boxes as they were read, before any clipping
 
@@ -52,12 +52,12 @@ class Frame:
 
     @property
     def scene(self) -> str:
-        """Only a moment like MAVREC's, `scene 5 frame 123`, means the same in every split."""
+        """`scene 5` for a MAVREC frame, which names the same clip in every split; else empty."""
         return self.moment.split(" frame ")[0] if self.moment.startswith("scene ") else ""
 
     @property
     def wanted(self) -> np.ndarray:
-        """Which boxes a model is taught, and must find."""
+        """Which boxes are training targets and must be found."""
         return ~(self.crowd | self.difficult)
 
     def fractions(self) -> np.ndarray:
@@ -65,7 +65,7 @@ class Frame:
         return self.boxes[self.wanted] / (self.size * 2)
 
     def in_ignored_region(self, boxes: np.ndarray) -> np.ndarray:
-        """Which of these lie at least half in one, which is VisDrone's rule."""
+        """Which of these boxes lie at least half in ignored regions, which is VisDrone's rule."""
         inside = np.zeros(len(boxes), dtype=bool)
         if len(self.ignored):
             mask = np.zeros((int(self.size[1]), int(self.size[0])), dtype=bool)
@@ -107,14 +107,14 @@ class Dataset:
     splits: dict[str, list[Frame]]
     category_ids: dict[tuple[str, str], Categories]  # by split and view, to write predictions
     source: str = ""  # the folders, for messages
-    label: str = ""  # what every result on this data must say: that it is the demo's, or partial
+    label: str = ""  # marks every result on the demo's data or on part of the data
     notes: list[str] = field(default_factory=list)
-    files: list[Path] = field(default_factory=list)  # all that it was read from
+    files: list[Path] = field(default_factory=list)  # the input files, never to be overwritten
     lacking: set[str] = field(default_factory=set)  # the splits that were not given at all
-    unread: list[Path] = field(default_factory=list)  # files that may give one of those
-    held_out: dict[str, set[int]] = field(default_factory=dict)  # the digests that we gave each
-    seen: set[int] = field(default_factory=set)  # those of the starting model's training images
-    rules: int = RULES  # by which it was read
+    unread: list[Path] = field(default_factory=list)  # unused files that may define a split
+    held_out: dict[str, set[int]] = field(default_factory=dict)  # origins, by held-out split
+    seen: set[int] = field(default_factory=set)  # origins of the starting model's training images
+    rules: int = RULES  # the version of the reading rules
 
     def frames(self) -> list[Frame]:
         return [frame for frames in self.splits.values() for frame in frames]
@@ -129,18 +129,18 @@ def box_areas(boxes: np.ndarray) -> np.ndarray:
 
 
 def has_area(boxes: np.ndarray) -> np.ndarray:
-    """Two negative sides have a positive product, and make no box."""
+    """Both sides are tested, since two negative ones would give a positive area."""
     return (boxes[:, 2:] - boxes[:, :2]).min(1) > 0
 
 
 def box_counts(frames: Sequence[Frame], classes: int) -> np.ndarray:
-    """How many boxes of each class are to be found."""
+    """The number of target boxes of each class."""
     labels = np.concatenate([frame.labels[frame.wanted] for frame in frames])
     return np.bincount(labels, minlength=classes)
 
 
 def around_rotated(boxes: np.ndarray, degrees: Sequence[float]) -> np.ndarray:
-    """The upright boxes that hold these, once each is turned about its centre, as in CVAT."""
+    """The axis-aligned box around each of these after a rotation about its centre, as in CVAT."""
     angles = np.radians(degrees)[:, None]
     centres, halves = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
     halves = halves * abs(np.cos(angles)) + halves[:, ::-1] * abs(np.sin(angles))

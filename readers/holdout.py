@@ -1,4 +1,4 @@
-"""Validation and test frames for data that comes without. No seed or method changes them."""
+"""Holds out validation and test frames from data that has none, whatever the seed or method."""
 
 import re
 import zlib
@@ -10,19 +10,19 @@ from readers.frames import SPLITS, Dataset, Frame
 from runtime.cli import Problem, first_few
 
 FRACTION = 0.15  # of the frames, for each split
-FEWEST = 10  # images or pairs from which any are held out
-STRETCHES = 20  # into which a clip is cut
+MIN_PHOTOS = 10  # with fewer images or pairs, none are held out
+STRETCHES = 20  # runs of consecutive frames, into which a clip is cut
 
 Groups = dict[str, list[Frame]]  # frames that stay in one split, by name
 
 
 def hold_out(dataset: Dataset, pairs: Sequence[tuple[int, int]]) -> None:
-    """Take the splits that it lacks from train, whose `pairs` these are."""
+    """Take the missing splits from train. `pairs` are indices into the train split."""
     frames = dataset.splits["train"]
     photos = [[frames[ground], frames[aerial]] for ground, aerial in pairs]
     paired = {index for pair in pairs for index in pair}
     photos += [[frame] for index, frame in enumerate(frames) if index not in paired]
-    if len(photos) < FEWEST:
+    if len(photos) < MIN_PHOTOS:
         return
     if dataset.rules > 2:
         photos = with_copies(photos)
@@ -44,7 +44,7 @@ def natural_order(photo: list[Frame]) -> str:
 
 
 def groupings(photos: list[list[Frame]], rules: int) -> dict[str, Groups]:
-    """The ways to divide the frames, with the one that leaks least first."""
+    """The ways to group the frames. The one that leaks least between splits comes first."""
     ways: dict[str, Groups] = defaultdict(lambda: defaultdict(list))
     sequences = defaultdict(list)
     for photo in sorted(photos, key=natural_order):
@@ -57,7 +57,7 @@ def groupings(photos: list[list[Frame]], rules: int) -> dict[str, Groups]:
     for sequence in sequences.values():
         for number, photo in enumerate(sequence):
             stretch = f"stretch {number * STRETCHES // len(sequence) + 1}"
-            ways["in stretches of neighbours"][stretch] += photo
+            ways["as runs of consecutive frames"][stretch] += photo
             ways["one by one"][natural_order(photo)] += photo
     return ways
 
@@ -67,15 +67,15 @@ def classes_in(frames: Sequence[Frame]) -> Counter[int]:
 
 
 def choose(groups: Groups, dataset: Dataset) -> Groups:
-    """Each lacking split's frames, or nothing. Train keeps most frames, most boxes of each class,
-    and every group of which the starting model was trained on a frame."""
+    """The frames for each missing split, or {} if these groups cannot supply them. Train keeps most
+    frames, most boxes of each class, and every group that the starting model has seen."""
     total = left = len(dataset.splits["train"])
     in_train = classes_in(dataset.splits["train"])
     seen = dataset.seen
-    fewest_frames: float = total // 2 + 1
-    fewest_boxes = {label: count // 2 + 1 for label, count in in_train.items()}
+    min_frames: float = total // 2 + 1
+    min_boxes = {label: count // 2 + 1 for label, count in in_train.items()}
     if dataset.rules < 3:  # a stored run keeps the frames that it held out
-        seen, fewest_frames, fewest_boxes = set(), total / 3, dict.fromkeys(in_train, 1)
+        seen, min_frames, min_boxes = set(), total / 3, dict.fromkeys(in_train, 1)
 
     def small_first_then_scattered(name: str) -> tuple[float, int]:
         return max(len(groups[name]), FRACTION * total), zlib.crc32(ascii(name).encode())
@@ -88,9 +88,9 @@ def choose(groups: Groups, dataset: Dataset) -> Groups:
         group, boxes = groups[name], classes_in(groups[name])
         if any(frame.origin in seen for frame in group):
             continue
-        if any(in_train[label] - boxes[label] < fewest_boxes[label] for label in boxes):
+        if any(in_train[label] - boxes[label] < min_boxes[label] for label in boxes):
             continue
-        if left - len(group) >= fewest_frames and (boxes or smallest):  # a split needs a box
+        if left - len(group) >= min_frames and (boxes or smallest):  # a split needs a box
             smallest += group
             left -= len(group)
             in_train.subtract(boxes)
@@ -105,14 +105,14 @@ def move(dataset: Dataset, split: str, held: Sequence[Frame]) -> None:
     dataset.splits["train"] = [frame for frame in frames if id(frame) not in ids]
     dataset.splits[split] = [frame for frame in frames if id(frame) in ids]
     dataset.splits = {name: dataset.splits[name] for name in SPLITS if dataset.splits.get(name)}
-    if dataset.rules > 2:  # earlier ones could part two copies of a file
+    if dataset.rules > 2:  # earlier versions could put identical files in different splits
         dataset.held_out[split] = {frame.origin for frame in held}
     for frame in held:
         dataset.category_ids[split, frame.view] = dataset.category_ids["train", frame.view]
 
 
 def hold_out_again(dataset: Dataset, held_out: dict[str, set[int]]) -> None:
-    """The images that a run recorded, whatever has been added to their folder since."""
+    """Hold out the images that a run recorded, even if others have been added since."""
     for split, digests in held_out.items():
         held = [frame for frame in dataset.splits.get("train", []) if frame.origin in digests]
         if held and split in dataset.lacking:
@@ -120,7 +120,7 @@ def hold_out_again(dataset: Dataset, held_out: dict[str, set[int]]) -> None:
 
 
 def hold_out_unseen(dataset: Dataset, split: str) -> None:
-    """To score a model: all of train but the photos that it was trained on, and their copies."""
+    """For scoring, hold out every photo that the model has not seen, even as a copy."""
     frames = dataset.splits["train"]
     names = dict(zip(map(id, frames), photo_names(frames), strict=True))
     seen = {(frame.view, names[id(frame)]) for frame in frames if frame.origin in dataset.seen}

@@ -18,14 +18,14 @@ def written_id(value: Any) -> Id:
 
 
 def plain_id(value: Any) -> Id:
-    """The number, if it is one."""
+    """The id as an integer where it is one, so that 1 and "001" are equal."""
     if isinstance(value, str) and value.strip().isdecimal():
         return int(value)
     return written_id(value)
 
 
 class IdIndex:
-    """An id -> its place in a list. Any spelling of a number will do, unless the list has two."""
+    """Finds an id's index in a list. 1 and "01" are the same id, unless the list has both."""
 
     def __init__(self, ids: Sequence[Id], what: str) -> None:
         self.places: dict[Id, int] = {}
@@ -36,7 +36,7 @@ class IdIndex:
                 raise ValueError(f"two {what} have the id {written!r}")
 
     def find(self, value: Any) -> int:
-        """-1 if it is not there."""
+        """-1 for an id that is not in the list."""
         written = written_id(value)
         for spelling in (written, str(written), plain_id(written)):
             if spelling in self.places:

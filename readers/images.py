@@ -22,7 +22,7 @@ from runtime.cli import Problem
 from runtime.files import CACHE, atomic_write, free_bytes
 
 MAX_PIXELS = 200_000_000
-Image.MAX_IMAGE_PIXELS = None  # open_image holds the limit, with a clearer message
+Image.MAX_IMAGE_PIXELS = None  # open_image enforces the limit, with a clearer message
 SPARE_BYTES = 15 * 10**9  # what the cache leaves free: room for a run of Florence-2-base
 COPY_OF = "CrossVL copy of "
 END_MARKS = {"PNG": b"IEND\xaeB`\x82", "JPEG": b"\xff\xd9"}
@@ -43,9 +43,9 @@ def open_image(path: Path) -> Iterator[ImageFile]:
 
 
 def identify(path: Path, image: ImageFile) -> tuple[int, int]:
-    """A newly opened image's digest and origin. A whole JPEG or PNG is known by its length and its
-    end, where any edit to a compressed file shows, so most of it is never read."""
-    header = image.fp.tell() if image.fp else 0  # the origin leaves it out, since tags change
+    """The digest and origin (see Frame) of a newly opened image. For a JPEG or PNG, only the length
+    and the last 4 kB are hashed, since any edit to compressed data changes those."""
+    header = image.fp.tell() if image.fp else 0  # the origin skips it, since tags may change
     with path.open("rb") as file:
         length = file.seek(0, os.SEEK_END)
         file.seek(max(length - 4096, 0))
@@ -61,7 +61,7 @@ def identify(path: Path, image: ImageFile) -> tuple[int, int]:
 
 
 def exif_of_copy(original: Path) -> Image.Exif:
-    """For an export, so that a model still knows an image that it was trained on."""
+    """A tag with the original's origin, so that an exported training image is recognized."""
     exif = Image.Exif()
     with open_image(original) as image:
         exif[ExifTags.Base.ImageDescription] = f"{COPY_OF}{identify(original, image)[1]:x}"
@@ -123,7 +123,7 @@ class FrameCache:
         if not self.enabled:
             return to_pixels(decode_frame(frame), self.size)
         entry = self.entry_of(frame)
-        with suppress(OSError, ValueError):  # absent or short: make it anew
+        with suppress(OSError, ValueError):  # if it is absent or truncated, decode the image
             return np.frombuffer(entry.read_bytes(), np.uint8).reshape(self.size, self.size, 3)
 
         pixels = to_pixels(decode_frame(frame), self.size)
@@ -134,7 +134,7 @@ class FrameCache:
         return pixels
 
     def missing(self, frames: Sequence[Frame]) -> list[Frame]:
-        """Those that it has yet to decode. If it keeps none, that is each file once."""
+        """The frames that are not cached yet. Without a cache, each file is still decoded once."""
         if self.enabled and free_bytes(self.folder) > SPARE_BYTES:
             return [frame for frame in frames if not self.entry_of(frame).exists()]
         return [frame for frame in frames if frame.crop == WHOLE]

@@ -10,7 +10,7 @@ import numpy as np
 from decode.vocabulary import from_bins
 from readers.checks import reading
 from readers.coco import one_for_each_split
-from readers.coco_file import Image, gather
+from readers.coco_file import Image, to_coco
 from readers.finder import Parts
 from readers.frames import FRACTIONS, Annotations
 from readers.layout import Tree
@@ -28,7 +28,7 @@ def find_jsonl(tree: Tree) -> list[Annotations]:
                     row = json.loads(line) if line.strip() else {"prefix": ""}
                     if row["prefix"].strip() == "<OD>":  # and no caption or other task
                         images.setdefault(source, []).append(read_row(row))
-    return one_for_each_split(tree, gather(images), [])
+    return one_for_each_split(tree, to_coco(images), [])
 
 
 def read_row(row: dict[str, Any]) -> Image:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from readers.checks import reading
 from readers.coco import attach
-from readers.coco_file import Image, gather, read_coco
+from readers.coco_file import Image, read_coco, to_coco
 from readers.declarations import Declaration, Names, Splits, key_of
 from readers.finder import Key, Parts, nearest
 from readers.frames import MAX_BOXES, Annotations
@@ -24,8 +24,8 @@ def read_label_files(
     declarations: Sequence[Declaration] = (),
     backgrounds: bool = False,
 ) -> list[Annotations]:
-    """Each split's frames. With `backgrounds`, an image with no label file has no boxes, unless
-    most of its folder is like that: then nobody has labelled it yet."""
+    """Each split's frames. With `backgrounds`, an image with no label file is a background image,
+    unless most images in its folder have none: those have not been labelled yet."""
     labels = by_image(tree, files)
     images = images_for(tree, labels, backgrounds)
     in_folder = Counter(key[:-1] for key in images)
@@ -56,12 +56,12 @@ def read_label_files(
 
     sources = []
     entries = {split: list(map(entry_of, keys)) for split, keys in keys_of_split.items()}
-    for split, coco in gather(entries, tree.rules).items():
+    for split, coco in to_coco(entries, tree.rules).items():
         keys = keys_of_split[split]
         annotations, _ = read_coco(tree.path(labels.get(keys[0], names[keys[0]])).parent, coco)
         for key, frame in zip(keys, annotations.frames, strict=True):
             frame.labelled = key in labels or 2 * labels_in_folder[key[:-1]] >= in_folder[key[:-1]]
-            if key in images:  # a label that has lost its image is reported later
+            if key in images:  # check_images reports a label whose image is missing
                 attach(tree, frame, images[key])
         annotations.split = split
         sources.append(annotations)
@@ -69,8 +69,8 @@ def read_label_files(
 
 
 def by_image(tree: Tree, files: Sequence[Parts]) -> dict[Key, Parts]:
-    """Each label file, by its image's key. That is its own, unless its folder has another name.
-    It then pairs with an image folder if each is the other's likest, and both are free."""
+    """Each label file, by its image's key. A label folder with an unusual name pairs with an image
+    folder if each is the most similar to the other, and neither has a partner already."""
     labels = {key_of(parts): parts for parts in files}
     if tree.rules < 3:
         return labels
@@ -78,9 +78,11 @@ def by_image(tree: Tree, files: Sequence[Parts]) -> dict[Key, Parts]:
     texts = stems_by_folder(tree.ending(".txt", ".xml"))
     taken = {folder for folder in images if images[folder] & texts[folder]}
     free = stems_by_folder([parts for parts in files if key_of(parts)[:-1] not in taken])
-    choices = {folder: likest(folder, images[folder], free) for folder in images.keys() - taken}
+    choices = {
+        folder: most_similar(folder, images[folder], free) for folder in images.keys() - taken
+    }
     for folder, stems in free.items():
-        likely = likest(folder, stems, images)
+        likely = most_similar(folder, stems, images)
         partners = [other for other in likely if folder in choices.get(other, ())]
         if not partners:
             continue
@@ -103,8 +105,8 @@ def stems_by_folder(files: Sequence[Parts]) -> dict[Key, set[str]]:
     return stems
 
 
-def likest(folder: Key, stems: set[str], others: dict[Key, set[str]]) -> list[Key]:
-    """Of the folders that have any of its stems, those whose path differs in the fewest words."""
+def most_similar(folder: Key, stems: set[str], others: dict[Key, set[str]]) -> list[Key]:
+    """Of the folders that share any of `stems`, those whose path differs in the fewest words."""
     sharing = [other for other in others if not stems.isdisjoint(others[other])]
     possible = [other for other in sharing if not contradict(folder, other)]
     return nearest(possible, lambda other: -len(words_of(folder) ^ words_of(other)))
@@ -144,5 +146,5 @@ def images_for(tree: Tree, labels: dict[Key, Parts], backgrounds: bool) -> dict[
     apart = [key for key in matched if key != key_of(labels[key])]
     if apart:
         example = f"{'/'.join(labels[apart[0]])} with {'/'.join(images[apart[0]])}"
-        tree.notes.append(f"labels and images in other folders pair up by stem, as {example}")
+        tree.notes.append(f"labels are matched to images by file name, such as {example}")
     return images

@@ -1,4 +1,4 @@
-"""The files that the user pointed at, as someone downloaded, exported or rearranged them."""
+"""Lists the files of a data set, without our own runs and exports."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from runtime.cli import Problem
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
 DECLARATION_SUFFIXES = (".yaml", ".yml", ".data")
-LABEL_SUFFIXES = (  # of our formats, and of those that a refusal should name
+LABEL_SUFFIXES = (  # of the formats that we read, and of others that an error should name
     ".json", ".jsonl", ".ndjson", ".xml", ".txt", ".csv", ".tsv", ".xlsx", ".lst", ".list",
     ".parquet", ".tfrecord", ".record", ".mat", ".pkl", ".zip", ".tar", ".gz",
 )  # fmt: skip
@@ -25,7 +25,7 @@ EXPORT_MARK = "crossvl-export.txt"
 def walk(
     folder: Path, skip: Callable[[Path], bool] | None = None, ancestors: tuple[str, ...] = ()
 ) -> Iterator[Parts]:
-    """Every visible file below `folder`, through links, in a fixed order."""
+    """Every visible file below `folder`, in a fixed order. Links are followed."""
     real = os.path.realpath(folder)
     if real in ancestors:  # a link that loops
         return
@@ -39,42 +39,44 @@ def walk(
                 yield (name, *parts)
 
 
-def start_of(path: Path) -> str:
-    """Enough of a file to tell what it is; nothing, if it is not there."""
+def head_of(path: Path) -> str:
+    """The first 64 kB of a file as text, or "" if it cannot be read."""
     with suppress(OSError), path.open("rb") as file:
         return file.read(1 << 16).decode(errors="ignore").replace("\0", "")
     return ""
 
 
-def our_marks(folder: Path) -> list[str]:
-    """The files which show that detect.py or an export wrote this folder."""
-    marks = [EXPORT_MARK] if start_of(folder / EXPORT_MARK) else []
-    if re.match(r'\[\r?\n(\{"file": .*"cut_off"|\])', start_of(folder / "detections.json")):
-        marks += ["detections.json"] + [f"dataset/{mark}" for mark in our_marks(folder / "dataset")]
+def output_marks(folder: Path) -> list[str]:
+    """The files that mark this folder as an export or an output of detect.py."""
+    marks = [EXPORT_MARK] if head_of(folder / EXPORT_MARK) else []
+    if re.match(r'\[\r?\n(\{"file": .*"cut_off"|\])', head_of(folder / "detections.json")):
+        marks += ["detections.json"] + [
+            f"dataset/{mark}" for mark in output_marks(folder / "dataset")
+        ]
     return marks
 
 
 class Tree:
-    """A folder's files or, given a data.yaml, those beside it and those that it names."""
+    """All files below a folder. Given a data.yaml, the files beside it and those that it names."""
 
     def __init__(self, given: Path, rules: int = RULES) -> None:
         self.rules = rules
-        self.notes: list[str] = []  # on what was passed over
-        self.coco_files: list[Parts] = []  # read or not
-        self.read: set[Path] = set()  # the files that gave boxes or splits, but for label files
+        self.notes: list[str] = []  # on what was skipped
+        self.coco_files: list[Parts] = []  # whether they were used or not
+        self.read: set[Path] = set()  # the COCO files, declarations and lists that were used
         self.yaml = given.name if given.is_file() else ""
         self.root = given.parent if self.yaml else given
         if not given.is_dir() and not self.yaml.lower().endswith(DECLARATION_SUFFIXES):
             raise Problem(f"{given}: give a data set's folder, or its data.yaml")
-        self.is_export = rules > 2 and bool(our_marks(self.root))
+        self.is_export = rules > 2 and bool(output_marks(self.root))
         self.files = dict.fromkeys(walk(self.root, lambda path: bool(self.yaml) or self.skip(path)))
 
     def skip(self, folder: Path) -> bool:
-        """Our own runs and exports are data only where the user points at them."""
-        marks = [] if self.is_export or self.rules < 3 else our_marks(folder)
+        """Our own runs and exports are not read when they merely lie inside the data."""
+        marks = [] if self.is_export or self.rules < 3 else output_marks(folder)
         if marks:
-            advice = f"to read it, point at it, or delete its {' and '.join(marks)}"
-            self.notes.append(f"{folder} is our own output, so it is not read; {advice}")
+            advice = f"to read it, give it as the data, or delete its {' and '.join(marks)}"
+            self.notes.append(f"{folder} was written by CrossVL, so it is not read; {advice}")
         is_run = all(os.path.isfile(folder / name) for name in ("log.jsonl", "config.json"))
         return bool(marks) or is_run
 
@@ -90,8 +92,8 @@ class Tree:
         return Finder([(tuple(map(fold, image)), image) for image in images], self.rules)
 
     def locate(self, written: str, folders: Sequence[Path]) -> Parts | None:
-        """The file or folder that a declaration means by a path, which may be another machine's:
-        the longest end of it that lies in one of `folders`. Its split's folder is never cut off."""
+        """Resolve a declared path, which may come from another machine, to the longest end of it
+        that exists in one of `folders`. A split's folder, such as `val`, is never cut off."""
         pieces = written.strip().replace("\\", "/").split("/")
         outside = []
         for start in range(len(pieces)):
@@ -106,7 +108,7 @@ class Tree:
         return self.include(outside[0]) if outside else None
 
     def include(self, path: Path) -> Parts:
-        """Add a folder that a declaration names, or a list's folder, with its labels."""
+        """Add the files of a declared folder, or of a list's folder, and their labels."""
         images = path if path.is_dir() else path.parent
         labels = Path("/labels/".join(f"{images.as_posix()}/".rsplit("/images/", 1)))
         for folder in sorted({images, labels}):
@@ -115,22 +117,22 @@ class Tree:
         return self.parts_of(path)
 
     def parts_of(self, path: Path) -> Parts:
-        """Below the root; or its whole path, if it lies outside."""
+        """The path relative to the root, or the whole path if it lies outside the root."""
         for absolute in (os.path.abspath, os.path.realpath):
             if Path(absolute(path)).is_relative_to(absolute(self.root)):
                 return Path(absolute(path)).relative_to(absolute(self.root)).parts
         return path.parts
 
     def unread(self, stems: Collection[str] = ()) -> list[Path]:
-        """The files that may hold labels or splits, with the likeliest first: they name images, or
-        speak of a split. `stems` are those of the images whose labels were read."""
+        """Unused files that may hold labels or splits. Those that name the most images or mention
+        a split come first. `stems` are those of the images whose labels were read."""
         images = {stem_of(parts[-1]) for parts in self.ending(*IMAGE_SUFFIXES)}
         ranked = []
         for parts in self.ending(*LABEL_SUFFIXES, *DECLARATION_SUFFIXES):
             stem = stem_of(parts[-1])
             if stem in stems or "readme" in stem or self.path(parts) in self.read:
                 continue
-            start = start_of(self.path(parts))
+            start = head_of(self.path(parts))
             names = [parts[-1], *re.findall(r"[^\s\"',;:<>/\\]+", start)]
             named = images.intersection(map(stem_of, names))
             has_split = bool(SPLIT_WORD.search(" ".join([*parts, start])))

@@ -1,4 +1,4 @@
-"""The photos and videos that detect.py is given. One that cannot be read stops no other."""
+"""Reads the images and videos for detect.py. An unreadable file is recorded and skipped."""
 
 import mimetypes
 import os
@@ -54,7 +54,7 @@ class Media:
             return None
 
     def workers_for_images(self, workers: int) -> int:
-        """No more than can each hold the largest image."""
+        """Fewer workers for large images, to limit memory."""
         largest = 1
         for name in self.images:
             with suppress(Problem), open_image(self.root / name) as image:
@@ -62,16 +62,15 @@ class Media:
         return workers_for(largest, workers)
 
     def read_images(self, shrink: Callable[[Image.Image], T], workers: int) -> Iterator[T]:
-        """What `shrink` makes of each one that can be read. No whole image waits in a queue."""
+        """Yield `shrink` of each readable image. Workers call it, so no full image is queued."""
 
         def read(name: Path) -> tuple[T, tuple[int, int]] | None:
             image = self.read_image(name)
             return (shrink(image), image.size) if image else None
 
         results = prefetch(read, self.images, workers)
-        for name, result in zip(
-            progress(self.images, "images", unit="image"), results, strict=True
-        ):
+        names = progress(self.images, "images", unit="image")
+        for name, result in zip(names, results, strict=True):
             if result is not None:
                 shrunk, size = result
                 self.readable.append((name, size))
@@ -89,7 +88,7 @@ class Media:
             yield Image.frombytes("RGB", frame.shape[1::-1], frame.data, "raw", "BGR")
 
     def read_video(self, name: Path, expected: int | None) -> Iterator[Image.Image]:
-        """Its frames, up to any fault, which is noted."""
+        """Yield its frames up to the first error, which is added to `failures`."""
         path = self.root / name
         count = 0
         try:
@@ -106,7 +105,7 @@ class Media:
 
 
 def is_video(path: Path) -> bool:
-    """Whether FFmpeg finds two frames in it. A damaged one is known by its name, to be reported."""
+    """Whether FFmpeg finds two frames in it. A damaged video is recognized by its suffix."""
     if path.suffix.lower() in IMAGE_SUFFIXES:
         return False
     with suppress(av.FFmpegError), av.open(os.path.abspath(path)) as file:
@@ -119,7 +118,7 @@ def is_video(path: Path) -> bool:
 
 
 def media_in(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Its images and its videos."""
+    """The images and the videos below a folder."""
     images, videos, skipped = [], [], []
     outputs = OUTPUTS.resolve()
     given_an_output = folder.resolve().is_relative_to(outputs)

@@ -8,7 +8,7 @@ import numpy as np
 from decode.tiles import Window, windows
 from readers.frames import Frame, box_areas
 
-VISIBLE = 0.3  # a cut-out is taught a box if it shows this share of it, or the box fills this share
+VISIBLE = 0.3  # a crop keeps a box if this fraction of the box, or of the crop, is their overlap
 
 
 def with_tiles(frames: Sequence[Frame], n: int) -> list[Frame]:
@@ -34,7 +34,7 @@ def cut_tile(frame: Frame, window: Window) -> Frame:
 
 
 def clip_to(boxes: np.ndarray, window: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """[n, 4] -> their parts inside the window, and which of them still show."""
+    """[n, 4] -> their parts inside the window, and which of them are visible enough to keep."""
     clipped = boxes.reshape(-1, 2, 2).clip(window[:2], window[2:]).reshape(-1, 4)
     smaller = np.minimum(box_areas(boxes), box_areas(window[None]))  # a close-up is no background
     return clipped, box_areas(clipped) >= VISIBLE * smaller

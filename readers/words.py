@@ -1,4 +1,4 @@
-"""What the words in a path say: its split, its view, its clip."""
+"""Reads a file's split, view and clip from the words in its path."""
 
 import os
 import re
@@ -19,7 +19,7 @@ VIEW_WORDS = {
     "ground": "ground", "groundview": "ground",
 }  # fmt: skip
 FILLER_WORDS = {"images", "frames", "img", "imgs", "rgb"}
-# What a split's conventional name may have beside its word, as instances_val2017.json does.
+# Other words that a split's conventional name may contain, as in instances_val2017.json.
 PLAIN_WORDS = {"instances", "annotations", "labels", "coco", "set", "json", *FILLER_WORDS}
 # As in scene_5_Harbour_30Sec_droneView_5_000123.PNG
 MAVREC_NAME = re.compile(r"scene_(?P<scene>\d+)_(?P<clip>.+)_(?P<frame>\d{6})\.\w+$", re.IGNORECASE)
@@ -35,7 +35,7 @@ def stem_of(name: str) -> str:
 
 
 def differ_in_number(first: str, second: str) -> bool:
-    """As day1 and day2 do."""
+    """Whether the same word has different numbers in the two, as in day1 and day2."""
     ours, theirs = (dict(re.findall(r"([^\W\d_]*)[ _-]?(\d+)", text)) for text in (first, second))
     return any(int(ours[word]) != int(theirs[word]) for word in ours.keys() & theirs.keys())
 
@@ -47,7 +47,7 @@ def words_in(name: str) -> frozenset[str]:
 
 
 def meaning(parts: Sequence[str], words: dict[str, str]) -> str | None:
-    """That of the first part that has one. A part with two, such as `train_val`, has none."""
+    """Look up the first part that has one of `words`, and skip any as ambiguous as `train_val`."""
     for part in parts:
         meanings = {words[word] for word in words_in(part) if word in words}
         if len(meanings) == 1:
@@ -57,7 +57,7 @@ def meaning(parts: Sequence[str], words: dict[str, str]) -> str | None:
 
 @cache
 def is_split_name(part: str) -> bool:
-    """`val2017` is, and `test_site_3` only has a split's word in it."""
+    """True for `val2017`, and false for `test_site_3`, which only contains a split's word."""
     words = words_in(part) - PLAIN_WORDS - VIEW_WORDS.keys()
     return len(words) == 1 and words <= SPLIT_WORDS.keys()
 
@@ -65,7 +65,7 @@ def is_split_name(part: str) -> bool:
 @cache
 def split_of(*parts: str) -> str | None:
     """The conventional layouts first: instances_val.json, then images/val or val/images, then a
-    folder val. After them, any split's word. Among equals the outermost wins."""
+    folder val. Last comes any name with a split's word. At each level, the outermost wins."""
     plain = [part for part in parts if is_split_name(part)]
     files = [part for part in plain if part.lower().endswith(".json")]
     beside_images: list[str] = []
@@ -77,7 +77,7 @@ def split_of(*parts: str) -> str | None:
 
 @cache
 def view_of(*parts: str) -> str | None:
-    """The innermost wins, as in drone_project/ground."""
+    """The innermost view word wins, so drone_project/ground is the ground view."""
     return meaning(parts[::-1], VIEW_WORDS)
 
 
@@ -97,7 +97,7 @@ def split_of_root(root: Path) -> str | None:
 
 @cache
 def clip_of(*folders: str) -> str:
-    """The innermost folder that says more than a view or `images`, without its view word."""
+    """The innermost folder name that is more than a view or `images`, without its view word."""
     for folder in reversed(folders):
         words = re.findall(r"[^\W_]+", fold(folder))
         words = [word for word in words if word not in VIEW_WORDS and word not in FILLER_WORDS]

@@ -38,7 +38,7 @@ def find_yolo(tree: Tree) -> list[Annotations]:
         text = read_text(tree.path(parts), "replace")
         its_rows = [row for row in map(fields_of, text.splitlines()) if row != [""]]
         if key_of(parts) in images:
-            is_label = "labels" in parts or not its_rows  # and so no caption
+            is_label = "labels" in parts or not its_rows  # as opposed to a caption
         else:
             is_label = not its_rows and key_of(parts)[:-1] not in image_folders
         if (is_label or any(map(is_box, its_rows))) and not visdrone.ROW.match(text):
@@ -57,16 +57,16 @@ def find_yolo(tree: Tree) -> list[Annotations]:
         boxes = read_boxes(rows[label], declared or class_list(label[:-1]), has_polygons)
         image: Image = {"width": 1, "height": 1, "annotations": boxes}
         original = tree.path(label).parent.parent / "annotations" / label[-1]
-        if tree.rules > 2 and visdrone.is_visdrone(original):  # its converters drop the regions
+        if tree.rules > 2 and visdrone.is_visdrone(original):  # converters drop ignored regions
             image[IGNORED] = visdrone.read_file(original)[IGNORED]
         return image
 
-    files = sorted(rows, key=lambda parts: bool(rows[parts]))  # an empty one yields to a namesake
+    files = sorted(rows, key=lambda parts: bool(rows[parts]))  # an empty duplicate is overridden
     return read_label_files(tree, files, read_label, declarations, backgrounds=True)
 
 
 def fields_of(line: str) -> list[str]:
-    """A spreadsheet parts them with tabs, semicolons or commas, and may write 0,5 for 0.5."""
+    """A spreadsheet separates them with tabs, semicolons or commas, and may write 0,5 for 0.5."""
     fields = re.split(r",?[\s;]+", line.replace('","', " ").replace('"', "").strip().strip(",; \t"))
     if len(fields) == 1:
         return fields[0].split(",")
@@ -74,20 +74,20 @@ def fields_of(line: str) -> list[str]:
 
 
 def is_box(row: list[str]) -> bool:
-    """Or near enough to one that its file must be read or refused, and not passed over as prose."""
+    """True for a malformed box too, so that its file is refused and not skipped as prose."""
     numbers = sum(bool(NUMBER.fullmatch(field)) for field in row)
     return numbers >= 3 and numbers >= len(row) - 2
 
 
 def read_boxes(rows: list[list[str]], names: Names, has_polygons: bool) -> list[dict[str, Any]]:
-    """A polygon gives the box around it. Seven values are a triangle only if most have more."""
+    """A polygon gives its bounding box. Seven values are a triangle only among other polygons."""
     classes = []
     for row in rows:
         if not all(map(NUMBER.fullmatch, row)):
             raise ValueError(f"the row '{' '.join(row)[:40]}' is not all numbers")
         if len(row) < 5 or len(row) % 2 == 0 or (len(row) == 7 and not has_polygons):
-            advice = "take out any column for a confidence or a track"
-            raise ValueError(f"a row has {len(row)} values, and a box has 5; {advice}")
+            advice = "remove any column for a confidence or a track"
+            raise ValueError(f"a row has {len(row)} values, but a box has 5; {advice}")
         if float(row[0]) not in names:
             raise ValueError(f"the class {row[0]} has no name in the class list")
         classes.append(names[int(float(row[0]))])

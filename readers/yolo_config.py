@@ -1,5 +1,5 @@
-"""What YOLO data says of itself: its splits and classes in Ultralytics' data.yaml or darknet's
-obj.data or, failing those, its classes in classes.txt."""
+"""Reads a YOLO data set's splits and class names from Ultralytics' data.yaml or darknet's obj.data,
+or its class names alone from classes.txt."""
 
 import os
 import re
@@ -19,7 +19,7 @@ EMPTY = ("", "null", "~")
 
 
 def read_declaration(tree: Tree, source: Parts) -> Declaration:
-    """One with neither names nor entries is some other program's file."""
+    """Another program's file gives a declaration with neither names nor entries."""
     declaration = Declaration(source, scope=source[:-1])
     path = tree.path(source)
     if not re.search(r"^\W{0,2}(names|train)\W?\s*[:=]", read_text(path, "replace"), re.M | re.I):
@@ -29,7 +29,7 @@ def read_declaration(tree: Tree, source: Parts) -> Declaration:
         content = dict(re.findall(r"^\s*(\w+)\s*=\s*(.*\S)", read_text(path), re.MULTILINE))
         names_file = tree.locate(content.get("names", ""), folders)
         names = read_names(tree.path(names_file)) if names_file else None
-    else:  # all as text, so that a class `no` or `007` stays so
+    else:  # BaseLoader reads every value as text, so a class `no` or `007` keeps its name
         content = next(yaml.load_all(read_text(path), yaml.BaseLoader))
         names = content.get("names")
     if isinstance(names, list | dict):
@@ -48,13 +48,13 @@ def read_declaration(tree: Tree, source: Parts) -> Declaration:
         nearby = [*folders, Path(os.path.abspath(path)).parent.parent] if tree.rules > 2 else []
         copy = copy_of(base, entries[0][1], nearby)
         if not copy.samefile(base):
-            tree.notes.append(f"{path}: its path, {base}, is not read, since {copy} is a copy")
+            tree.notes.append(f"{path}: the copy in {copy} is read, and not its path, {base}")
         folders.insert(0, copy)
     absent = []
     for key, written in entries:
         entry = tree.locate(written, folders)
         if entry is None:
-            absent.append(f"{path}: its {key}, {written}, is not there")
+            absent.append(f"{path}: its {key} path, {written}, does not exist")
         else:
             declaration.entries.setdefault(SPLIT_WORDS[key.lower()], []).append(entry)
 
@@ -68,8 +68,8 @@ def read_declaration(tree: Tree, source: Parts) -> Declaration:
 
 
 def copy_of(base: Path, entry: str, folders: list[Path]) -> Path:
-    """A copied data set still has its original's `path:`, which is `base`. So a folder here that
-    ends as that path does, and also has its `entry`, comes first."""
+    """A copied data.yaml still has the original's `path:`, which is `base`. So prefer a folder
+    below `folders` that ends as that path does and also contains the split `entry`."""
     target = Path(os.path.abspath(base / entry.replace("\\", "/")))
     if base in target.parents and os.path.exists(target):
         for folder in folders:

@@ -88,9 +88,9 @@ FAULTS = {
     "fractions": each("annotations", lambda box: box.update(bbox=[0.1, 0.1, 0.5, 0.5])),
     "outside their image": each("annotations", lambda box: box.update(bbox=[100, 100, 5, 5])),
     "corners": each("annotations", lambda box: box.update(bbox=[30, 20, 46, 32])),
-    "another shape": each("images", lambda image: image.update(width=64, height=64)),
+    "another aspect ratio": each("images", lambda image: image.update(width=64, height=64)),
     "every box fits the file": each("images", lambda image: image.update(width=128, height=96)),
-    "is the file": each("images", lambda image: image.update(file_name="a.png")),
+    "are the same file": each("images", lambda image: image.update(file_name="a.png")),
     "limit is 10,000": lambda coco: coco["annotations"].extend(coco["annotations"][:1] * 10_000),
     "over 200 characters": each("categories", lambda category: category.update(name="x" * 201)),
 }

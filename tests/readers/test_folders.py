@@ -58,9 +58,9 @@ def test_splits_and_views_are_never_guessed_in_silence(tmp_path):
     write_split(tmp_path / "holdout")
     loaded = load_dataset([tmp_path])
     assert {frame.view for frame in loaded.splits["train"]} == {"main"}
-    assert "holdout" in loaded.notes[0] and "train aerial, val main" in loaded.notes[-1]
+    assert "holdout" in loaded.notes[0] and "the aerial view of train, the main view of val" in loaded.notes[-1]
     assert list(load_dataset([tmp_path / "val/aerial"]).category_ids) == [("val", "aerial")]
-    assert "two folders are two views" in refusal(call, "data", tmp_path / "train", tmp_path / "val")
+    assert "two folders are read as two views" in refusal(call, "data", tmp_path / "train", tmp_path / "val")
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,7 @@ def test_a_stray_file_of_another_format_replaces_nothing(tmp_path):
     write_split(tmp_path / "sample")
     loaded = load_dataset([tmp_path])
     assert [frame.name for frame in loaded.frames()] == [f"images/{stem}.jpg" for stem in "abc"]
-    assert any("_annotations.coco.json is not read" in note for note in loaded.notes)
+    assert any("_annotations.coco.json is ignored" in note for note in loaded.notes)
 
 
 def test_a_stored_run_still_reads_the_format_that_had_its_train_split(tmp_path):
@@ -152,7 +152,7 @@ def test_a_refusal_names_the_nearest_file(tmp_path, name, text):
     (tmp_path / "README.txt").write_text("a.jpg and b.jpg are for training.")
     save_json(tmp_path / "camera.json", {"lens": 12, "remarks": "long " * 99})
     message = refusal(call, "data", tmp_path)
-    assert f"the nearest is {tmp_path / 'train' / name}" in message or f"{name}: YOLO labels need" in message
+    assert f"the closest candidate is {tmp_path / 'train' / name}" in message or f"{name}: YOLO labels need" in message
 
 
 @pytest.mark.parametrize(
@@ -170,4 +170,4 @@ def test_a_hold_out_names_a_file_that_may_give_a_split(tmp_path, name, text):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text(text)
     notes = load_dataset([tmp_path]).notes
-    assert f"not read, and may give a split: {tmp_path / name}" in notes and "there is no" not in " ".join(notes)
+    assert f"not read, but may define a split: {tmp_path / name}" in notes and "there is no" not in " ".join(notes)

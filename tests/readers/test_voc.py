@@ -90,4 +90,4 @@ def test_a_stale_size_gives_way_to_the_file_or_is_named(tmp_path):
     assert [(frame.size, frame.boxes[0, 2]) for frame in frames] == [((128, 96), 70), ((128, 96), 24)]
     assert load_dataset([tmp_path], rules=2).splits["train"][0].size == (64, 48)
     write("c", 24)
-    assert "a.jpg is 128x96, and its declared size is 64x48, yet its boxes fit only" in refusal(call, "data", tmp_path)
+    assert "a.jpg is 128x96, and its declared size is 64x48, but its boxes fit only" in refusal(call, "data", tmp_path)
