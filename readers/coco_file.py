@@ -1,6 +1,6 @@
-"""COCO -> frames with boxes. Every other format becomes COCO, and so comes through here too."""
+"""COCO -> frames with boxes. Every other format is converted to COCO and then read here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,10 +24,10 @@ Entries = Sequence[Mapping[str, Any]]  # boxes, as the file lists them
 Image = dict[str, Any]  # an entry of `images`, which holds its own `annotations`
 T = TypeVar("T")
 
-# What other formats say, and COCO has no key for.
-DIFFICULT = "crossvl_difficult"  # a box's: it is neither a hit nor a miss
-IGNORED = "crossvl_ignored"  # an image's: the corners of its unlabelled regions
-CORNERS = "crossvl_corners"  # a file's: its bboxes are x1, y1, x2, y2, so that none is rounded
+# Our own keys, for what other formats record and COCO cannot.
+DIFFICULT = "crossvl_difficult"  # on a box: it counts neither as a hit nor as a miss
+IGNORED = "crossvl_ignored"  # on an image: the corners of its unlabelled regions
+CORNERS = "crossvl_corners"  # on a file: its bboxes are x1, y1, x2, y2, to avoid rounding
 
 
 class Labels:
@@ -41,22 +41,22 @@ class Labels:
         ids, names = [pair[0] for pair in distinct], [pair[1] for pair in distinct]
         self.index = IdIndex(ids, "categories")
 
-        # Roboflow's empty parent category can share a real one's name. The id with boxes wins.
+        # Roboflow's empty parent category can have a real class's name. The id with boxes wins.
         used = {self.index.find(box["category_id"]) for box in boxes}
         self.categories: Categories = {}
         for place in sorted(range(len(ids)), key=lambda place: place in used):
             self.categories[names[place]] = ids[place]
         label_of = {name: label for label, name in enumerate(self.categories)}
-        self.by_place = np.array([*map(label_of.get, names), -1])
+        self.by_place = [label_of[name] for name in names] + [-1]
 
-    def of(self, boxes: Entries) -> np.ndarray:
+    def find(self, category_id: Any) -> int:
         """-1 for an id that is not listed."""
-        return self.by_place[[self.index.find(box["category_id"]) for box in boxes]]
+        return self.by_place[self.index.find(category_id)]
 
 
-def gather(parts: Mapping[T, list[Image]], rules: int = RULES) -> dict[T, dict[str, Any]]:
-    """Each split's images -> its COCO. Their boxes come with corners, and a class's name as
-    `category_id`. Images and classes are numbered from 1, with the classes alike in all splits."""
+def to_coco(parts: Mapping[T, list[Image]], rules: int = RULES) -> dict[T, dict[str, Any]]:
+    """Each split's images -> its COCO. A box comes with corners, and its class's name as its
+    `category_id`. Images and classes are numbered from 1, and all splits share the class ids."""
     cocos: dict[T, dict[str, Any]] = {}
     for part, images in parts.items():
         boxes = []
@@ -70,7 +70,7 @@ def gather(parts: Mapping[T, list[Image]], rules: int = RULES) -> dict[T, dict[s
     classes = {box["category_id"] for coco in cocos.values() for box in coco["annotations"]}
     ids = {name: number for number, name in enumerate(in_alphabetical_order(classes), start=1)}
     for coco in cocos.values():
-        if rules < 3:  # a stored run's predictions number them as they come
+        if rules < 3:  # a stored run's predictions number the classes in order of appearance
             names = dict.fromkeys(box["category_id"] for box in coco["annotations"])
             ids = {name: number for number, name in enumerate(names)}
         coco["categories"] = [{"id": number, "name": name} for name, number in ids.items()]
@@ -85,7 +85,7 @@ def is_coco(content: Any) -> bool:
 
 
 def read_coco(path: Path, coco: Any) -> tuple[Annotations, Labels]:
-    """The file's frames, and its category ids' labels."""
+    """Returns the file's frames, and the mapping from its category ids to their labels."""
     with reading(path):
         if not is_coco(coco):
             raise ValueError("not a COCO file: it has no 'images' and 'annotations'")
@@ -111,10 +111,8 @@ def read_frames(coco: Any, labels: Labels) -> list[Frame]:
 
     images = sorted(coco["images"], key=numbers_first)
     entries = coco["annotations"]
-    rotations = [rotation_of(entry) for entry in entries]
-    boxes = around_rotated(read_boxes(entries, CORNERS in coco), rotations)
-    classes = labels.of(entries)
-    refuse_unknown(entries, "category_id", classes)
+    boxes = read_boxes(entries, CORNERS in coco)
+    classes = look_up(entries, "category_id", labels.find)
     areas = np.array([entry.get("area") or 0 for entry in entries], dtype=float)
     areas = np.where(areas > 0, areas, box_areas(boxes))
     crowd = np.array([int(entry.get("iscrowd") or 0) for entry in entries], dtype=bool)
@@ -122,14 +120,14 @@ def read_frames(coco: Any, labels: Labels) -> list[Frame]:
     crowd &= ~difficult  # an export marks them as crowds too, for other scorers
 
     frames = []
-    ids = [image["id"] for image in images]
-    for image, rows in zip(images, rows_of_each_image(entries, ids), strict=True):
+    indices = look_up(entries, "image_id", IdIndex([each["id"] for each in images], "images").find)
+    for image, rows in zip(images, rows_of_each_image(indices, len(images)), strict=True):
         name = str(image["file_name"] or "")
         size = float(image.get("width") or 0), float(image.get("height") or 0)
         frame = Frame(image["id"], name, size, boxes[rows], classes[rows], areas[rows], crowd[rows])
         frame.difficult = difficult[rows]
         frame.ignored = np.array(image.get(IGNORED, []), dtype=float).reshape(-1, 4)
-        if "scene" in image and "frameID" in image:  # MAVREC's test files declare the moment
+        if "scene" in image and "frameID" in image:  # MAVREC's test files say which frames pair
             frame.moment = f"scene {plain_id(image['scene'])} frame {plain_id(image['frameID'])}"
         # MAVREC's streets are never empty, and its authors drop the frames that have no box.
         frame.labelled = bool(len(rows)) or not MAVREC_NAME.search(name)
@@ -138,7 +136,7 @@ def read_frames(coco: Any, labels: Labels) -> list[Frame]:
 
 
 def rotation_of(entry: Mapping[str, Any]) -> float:
-    """In degrees. CVAT writes a rotated box as it was before it was turned."""
+    """In degrees. CVAT writes a rotated box as it was before the rotation."""
     attributes = entry.get("attributes")
     return float(attributes.get("rotation") or 0) if isinstance(attributes, dict) else 0.0
 
@@ -158,21 +156,21 @@ def read_boxes(entries: Entries, are_corners: bool = False) -> np.ndarray:
         raise fault(entries[int(bad.argmax())], "is not finite")
     if not are_corners:
         boxes[:, 2:] += boxes[:, :2]
-    return boxes
+    return around_rotated(boxes, [rotation_of(entry) for entry in entries])
 
 
-def refuse_unknown(entries: Entries, key: str, places: np.ndarray) -> None:
-    if (places < 0).any():
-        unknown = entries[int(places.argmin())][key]
-        raise ValueError(f"a box has the {key} {unknown!r}, which the annotations lack")
+def look_up(entries: Entries, key: str, find: Callable[[Any], int]) -> np.ndarray:
+    """The index that `find` gives for each box's `key`. An unknown value is an error."""
+    indices = np.array([find(entry[key]) for entry in entries], dtype=int)
+    if (indices < 0).any():
+        unknown = entries[int(indices.argmin())][key]
+        raise ValueError(f"a box has the {key} {unknown!r}, which the annotations do not list")
+    return indices
 
 
-def rows_of_each_image(entries: Entries, ids: Sequence[int | str]) -> list[np.ndarray]:
-    """For each of `ids`, the indices of its entries, in the file's order."""
-    index = IdIndex(ids, "images")
-    images = np.array([index.find(entry["image_id"]) for entry in entries], dtype=int)
-    refuse_unknown(entries, "image_id", images)
-    counts = np.bincount(images, minlength=len(ids))
+def rows_of_each_image(images: np.ndarray, count: int) -> list[np.ndarray]:
+    """Each box's image index -> the indices of each image's boxes, in the file's order."""
+    counts = np.bincount(images, minlength=count)
     if counts.max(initial=0) > MAX_BOXES:
         raise ValueError(f"an image has {counts.max():,} boxes, and the limit is {MAX_BOXES:,}")
     return np.split(np.argsort(images, kind="stable"), counts.cumsum())[:-1]

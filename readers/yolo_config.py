@@ -1,16 +1,14 @@
-"""What YOLO data says of itself: its splits and classes in Ultralytics' data.yaml or darknet's
-obj.data or, failing those, its classes in classes.txt."""
+"""Reads a YOLO data set's splits and class names from Ultralytics' data.yaml or darknet's obj.data,
+or its class names alone from classes.txt."""
 
 import os
 import re
-from collections import defaultdict
-from functools import cache
 from pathlib import Path
 
 import yaml
 
 from readers.declarations import Declaration, Names
-from readers.finder import Parts, nearest
+from readers.finder import Parts, nearest, shared_depth
 from readers.layout import Tree
 from readers.words import SPLIT_WORDS
 from runtime.cli import Problem
@@ -21,7 +19,7 @@ EMPTY = ("", "null", "~")
 
 
 def read_declaration(tree: Tree, source: Parts) -> Declaration:
-    """One with neither names nor entries is some other program's file."""
+    """Another program's file gives a declaration with neither names nor entries."""
     declaration = Declaration(source, scope=source[:-1])
     path = tree.path(source)
     if not re.search(r"^\W{0,2}(names|train)\W?\s*[:=]", read_text(path, "replace"), re.M | re.I):
@@ -31,7 +29,7 @@ def read_declaration(tree: Tree, source: Parts) -> Declaration:
         content = dict(re.findall(r"^\s*(\w+)\s*=\s*(.*\S)", read_text(path), re.MULTILINE))
         names_file = tree.locate(content.get("names", ""), folders)
         names = read_names(tree.path(names_file)) if names_file else None
-    else:  # all as text, so that a class `no` or `007` stays so
+    else:  # BaseLoader reads every value as text, so a class `no` or `007` keeps its name
         content = next(yaml.load_all(read_text(path), yaml.BaseLoader))
         names = content.get("names")
     if isinstance(names, list | dict):
@@ -50,13 +48,13 @@ def read_declaration(tree: Tree, source: Parts) -> Declaration:
         nearby = [*folders, Path(os.path.abspath(path)).parent.parent] if tree.rules > 2 else []
         copy = copy_of(base, entries[0][1], nearby)
         if not copy.samefile(base):
-            tree.notes.append(f"{path}: its path, {base}, is not read, since {copy} is a copy")
+            tree.notes.append(f"{path}: the copy in {copy} is read, and not its path, {base}")
         folders.insert(0, copy)
     absent = []
     for key, written in entries:
         entry = tree.locate(written, folders)
         if entry is None:
-            absent.append(f"{path}: its {key}, {written}, is not there")
+            absent.append(f"{path}: its {key} path, {written}, does not exist")
         else:
             declaration.entries.setdefault(SPLIT_WORDS[key.lower()], []).append(entry)
 
@@ -70,8 +68,8 @@ def read_declaration(tree: Tree, source: Parts) -> Declaration:
 
 
 def copy_of(base: Path, entry: str, folders: list[Path]) -> Path:
-    """A copied data set still has its original's `path:`, which is `base`. So a folder here that
-    ends as that path does, and also has its `entry`, comes first."""
+    """A copied data.yaml still has the original's `path:`, which is `base`. So prefer a folder
+    below `folders` that ends as that path does and also contains the split `entry`."""
     target = Path(os.path.abspath(base / entry.replace("\\", "/")))
     if base in target.parents and os.path.exists(target):
         for folder in folders:
@@ -86,39 +84,23 @@ def read_names(path: Path) -> list[str]:
     return [line.strip() for line in read_text(path).rstrip().splitlines()]
 
 
-class ClassLists:
-    """For the labels that no declaration lists: one in a folder above them, or else the nearest."""
+def nearest_class_list(tree: Tree, lists: dict[Parts, Names], folder: Parts) -> Names:
+    """The class names for labels in `folder` that no declaration lists. A declaration in a folder
+    above them wins, and otherwise the nearest list. `lists` has no names for a classes.txt."""
 
-    def __init__(self, tree: Tree, declarations: list[Declaration]) -> None:
-        self.tree = tree
-        self.names = {each.source: each.names for each in declarations if each.names}
-        self.declared_in: dict[Parts, list[Parts]] = defaultdict(list)
-        self.below: dict[Parts, list[Parts]] = defaultdict(list)
-        for source in self.names:
-            self.declared_in[source[:-1]].append(source)
-        for source in [*self.names, *tree.ending("classes.txt", ".names", ".labels")]:
-            for depth in range(len(source)):
-                self.below[source[:depth]].append(source)
-        self.agreed = cache(self.agreed_in)
+    def rank(source: Parts) -> tuple[bool, int, bool, bool, int]:
+        depth, is_declared = shared_depth(source[:-1], folder), bool(lists[source])
+        is_above = is_declared and depth == len(source) - 1
+        return is_above, depth, source[-1] in USUAL_NAMES, is_declared, -len(source)
 
-    def near(self, label: Parts) -> Names:
-        for lists in (self.declared_in, self.below):
-            for depth in reversed(range(len(label))):
-                if label[:depth] in lists:
-                    return self.agreed(label[:depth], lists is self.declared_in)
-        where = "listed in a data.yaml or a classes.txt"
-        raise Problem(f"{self.tree.path(label)}: YOLO labels need their class names, {where}")
+    def names_in(source: Parts) -> Names:
+        return lists[source] or dict(enumerate(read_names(tree.path(source))))
 
-    def agreed_in(self, folder: Parts, declared: bool) -> Names:
-        def rank(source: Parts) -> tuple[bool, bool, int]:
-            return source[-1] in USUAL_NAMES, source in self.names, -len(source)
-
-        def names_in(source: Parts) -> Names:
-            return self.names.get(source) or dict(enumerate(read_names(self.tree.path(source))))
-
-        best, *others = nearest((self.declared_in if declared else self.below)[folder], rank)
-        for other in others:
-            if names_in(other) != names_in(best):
-                cause = "list different classes; move one away"
-                raise Problem(f"{self.tree.path(best)} and {self.tree.path(other)} {cause}")
-        return names_in(best)
+    if not lists:
+        raise ValueError("YOLO labels need their class names, in a data.yaml or a classes.txt")
+    best, *others = nearest(list(lists), rank)
+    for other in others:
+        if names_in(other) != names_in(best):
+            cause = "list different classes; move one away"
+            raise Problem(f"{tree.path(best)} and {tree.path(other)} {cause}")
+    return names_in(best)
