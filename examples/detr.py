@@ -19,8 +19,8 @@ import supervision as sv
 import torch
 import tyro
 from torch import Tensor, nn
+from torchvision.ops import box_convert
 from transformers import AutoImageProcessor, AutoModelForObjectDetection
-from transformers.image_transforms import corners_to_center_format
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the root's files
 
@@ -99,6 +99,7 @@ class Net(nn.Module):
         super().__init__()
         self.detr = load_detr(config.model, classes)
         self.processor = AutoImageProcessor.from_pretrained(config.model, do_resize=False)
+        self.images = FrameCache(config.image_size)
         self.cpa: Any = CPA(self.detr.config.d_model) if config.uses_cpa else None
         if config.freeze == "vision":
             self.detr.model.backbone.requires_grad_(False)
@@ -107,7 +108,7 @@ class Net(nn.Module):
         device = batch.pixels.device
         labels = []
         for each in batch.truth:
-            boxes = corners_to_center_format(torch.tensor(each.boxes, device=device).float())
+            boxes = box_convert(torch.tensor(each.boxes).float().to(device), "xyxy", "cxcywh")
             labels.append({"boxes": boxes, "class_labels": torch.tensor(each.labels).to(device)})
         images = self.processor(list(batch.pixels.permute(0, 3, 1, 2)), return_tensors="pt")
         pixels = images.pixel_values.contiguous(memory_format=torch.channels_last)  # it is faster
@@ -125,8 +126,7 @@ class Net(nn.Module):
 
 def train(net: Net, config: Config, frames: list[Frame]) -> dict[int, Any]:
     """Returns the weights of the last epochs, among which one is selected."""
-    images = FrameCache(config.image_size)
-    augmentation = Augmentation(frames, images, config.mosaic, config.flip, config.zoom)
+    augmentation = Augmentation(frames, net.images, config.mosaic, config.flip, config.zoom)
     curriculum = make_curriculum(config, frames)
     optimizer = make_optimizer(net.parameters(), config)
     scaler = torch.amp.GradScaler(net.detr.device.type)
@@ -134,7 +134,7 @@ def train(net: Net, config: Config, frames: list[Frame]) -> dict[int, Any]:
     def load(planned: tuple[int, list[int]]) -> Step:
         number, chosen = planned[0], [frames[image] for image in planned[1]]
         variants = augmentation.draw([config.seed, number], chosen)
-        pixels = images.batch(chosen)
+        pixels = net.images.batch(chosen)
         batch: Any = Batch(change_pixels(pixels, augmentation.apply(variants, pixels)), variants)
         return Step(number, [batch], images=len(chosen), tokens=len(chosen))
 
@@ -150,17 +150,17 @@ def train(net: Net, config: Config, frames: list[Frame]) -> dict[int, Any]:
 
 
 @torch.no_grad()
-def forward_passes(net: Net, config: Config, frames: Sequence[Frame]) -> Iterator[Any]:
-    images = FrameCache(config.image_size)
+def forward_passes(net: Net, frames: Sequence[Frame]) -> Iterator[Any]:
     for frame in progress(frames, "detecting"):
-        yield net.eval()(Batch(images.batch([frame])).to(net.detr.device))["outputs"]
+        yield net.eval()(Batch(net.images.batch([frame])).to(net.detr.device))["outputs"]
 
 
-def detect(net: Net, config: Config, frames: Sequence[Frame]) -> list[sv.Detections]:
-    """Every query's box, since DETR needs no NMS and mAP ranks them."""
+def detect(net: Net, frames: Sequence[Frame], threshold: float = 0) -> list[sv.Detections]:
+    """DETR needs no NMS."""
     detections = []
-    for frame, outputs in zip(frames, forward_passes(net, config, frames), strict=True):
-        (found,) = net.processor.post_process_object_detection(outputs, 0, [frame.size[::-1]])
+    for frame, outputs in zip(frames, forward_passes(net, frames), strict=True):
+        sizes = [frame.size[::-1]]  # height and width
+        (found,) = net.processor.post_process_object_detection(outputs, threshold, sizes)
         detections.append(sv.Detections.from_transformers(found))
     return detections
 
@@ -181,7 +181,7 @@ def main() -> None:
     def score_epoch(epoch: int, split: str, view: str) -> dict[str, Any]:
         net.load_state_dict(kept[epoch])
         frames = by_view(dataset.splits[split])[view]
-        figures = score(frames, detect(net, config, frames), dataset.classes)
+        figures = score(frames, detect(net, frames), dataset.classes)
         return figures | {"split": split, "view": view}
 
     # Equal scores would rank DETR's weak guesses with its best, so `scored` selects the epoch.
@@ -198,11 +198,11 @@ def main() -> None:
     print(terminal.score_table(terminal.by_split_and_view(result)))
 
     shown = subset(dataset.splits[splits[-1]], pictures.COLUMNS * len(views["val"]))
-    confident = [found[found.confidence > 0.5] for found in detect(net, config, shown)]
+    confident = detect(net, shown, threshold=0.5)
     pictures.save(pictures.sheet(shown, confident, dataset.classes), out / "detections.png")
     if net.cpa is not None:
         frames = dataset.splits["val"]
-        routing = routing_analysis.measure(net.cpa, frames, forward_passes(net, config, frames))
+        routing = routing_analysis.measure(net.cpa, frames, forward_passes(net, frames))
         write_json(out / "routing.json", routing, indent=None)
         print(results.routing({config.method: {config.seed: routing}}).markdown())
 
