@@ -6,7 +6,7 @@ python report.py runs      # now with DETR among the `scored` figures
 """
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -20,13 +20,13 @@ from tyro.conf import Positional
 from data import BatchLoader, load_run_data
 from readers.coco_file import read_coco
 from readers.fingerprint import truth_of
-from readers.frames import Dataset, by_view
+from readers.frames import by_view
 from reporting import routing_analysis, significance
 from reporting.experiments import Experiment
 from reporting.export import as_coco, shared_ids
 from reporting.lineup import Study
-from reporting.page import Logs, Page, or_left_out
-from reporting.results import split_scored_on
+from reporting.page import StudyPage, detectors_alone, or_left_out
+from reporting.results import Detectors
 from reporting.tables import escape_markdown
 from runtime.cli import Problem, one_line_errors, say
 from runtime.files import read_json, read_text, write_json, write_text
@@ -56,9 +56,6 @@ def find_studies(runs_dir: Path, left_out: list[str]) -> list[Study]:
             runs_by_data.setdefault(data, []).append(run)
         else:
             left_out.append(f"{run.folder.name}: not finished")
-    if not runs_by_data:
-        advice = "give the folder that holds the runs"
-        raise Problem(f"{runs_dir}: no finished run lies directly inside it; {advice}")
 
     studies = []
     for runs in runs_by_data.values():
@@ -82,42 +79,48 @@ def find_truth(study: Study) -> None:
         study.truth[split] = {(truth.get("truth"), truth.get("labels")) for truth in truths}
 
 
-def find_other_detectors(
-    runs_dir: Path, studies: Sequence[Study], left_out: list[str]
-) -> dict[Path, dict[str, Any]]:
-    """What `evaluate.py --out` has written beside the runs."""
+def find_other_detectors(runs_dir: Path, left_out: list[str]) -> Detectors:
+    """Read the files that `evaluate.py --out` or examples/detr.py wrote beside the runs."""
     detectors = {}
-    paths = sorted(runs_dir.glob("*.json"))
-    for study in studies if paths else []:
-        find_truth(study)
-    for path in paths:
+    for path in sorted(runs_dir.glob("*.json")):
         with or_left_out(left_out):
             result = read_json(path)
             if not isinstance(result, dict) or "truth" not in result:
                 continue
-            if not any(split_scored_on(study, result) for study in studies):
-                cause = "it was not scored on the boxes and classes of any table here"
-                if "labels" not in result:
-                    cause = "it does not say which classes it was scored on; run evaluate.py again"
+            if "labels" not in result:
+                cause = "it does not say which classes it was scored on; run evaluate.py again"
                 raise Problem(f"{path.name}: {cause}")
-            detectors[path] = result
+            detectors[path.stem] = result
     return detectors
 
 
-def add_figures(
-    page: Page, dataset: Callable[[], Dataset], device: torch.device, left_out: list[str]
+def add_study(
+    page: StudyPage, against: str | None, detectors: Detectors, device: torch.device
 ) -> None:
-    """The tables need only the results. These need the logs and the data too."""
+    """The tables need only the runs' results. The rest is left out if the data is gone."""
+    study = page.study
+    runs = [run for experiment in study.experiments for run in experiment.runs]
+    oldest = min(runs, key=lambda run: run.config()["rules"])  # newer ones record their class ids
+    dataset = cache(partial(load_run_data, oldest))
 
     def analysis_of(run: Run) -> dict[str, Any]:
         stored = routing_analysis.stored(run)
         return stored or routing_analysis.analyse(run, dataset(), BatchLoader, device)
 
-    logs: Logs = {}
-    for experiment in page.study.experiments:
-        logs[experiment] = [run.read_log() for run in experiment.runs]
-    page.add_training(logs)
-    page.add_routing(logs, analysis_of, left_out)
+    comparisons = significance.compare_all(study, study.find(against))
+    if comparisons:
+        with or_left_out(page.left_out, "the bootstrap: "):
+            significance.add_bootstrap(comparisons, study, dataset())
+    if detectors:
+        find_truth(study)
+    page.add_heading()
+    page.add_main_tables()
+    page.add_comparisons(comparisons, study.find(against))
+    page.add_details(detectors)
+    with or_left_out(page.left_out, "some figures: "):
+        page.add_training()
+        page.add_routing(analysis_of)
+        page.add_detections(dataset())
 
 
 def check_is_ours(runs_dir: Path) -> None:
@@ -146,42 +149,34 @@ def replacing_last_report(folder: Path) -> Iterator[None]:
 @one_line_errors()
 def main() -> None:
     options = tyro.cli(Options)
-    folder = options.runs_dir / "report"
-    check_is_ours(options.runs_dir)
+    runs_dir, against = options.runs_dir, options.against
+    folder = runs_dir / "report"
+    check_is_ours(runs_dir)
     left_out: list[str] = []
-    studies = find_studies(options.runs_dir, left_out)
-    against = options.against
+    studies = find_studies(runs_dir, left_out)
+    detectors = find_other_detectors(runs_dir, left_out)
+    if not studies and not detectors:
+        cause = "no finished run lies directly inside it, and no file from evaluate.py --out"
+        raise Problem(f"{runs_dir}: {cause}; give the folder that holds the runs")
     if against and not any(study.find(against) for study in studies):
-        names = "; ".join(name for study in studies for name in study.names.values())
+        names = "; ".join(name for study in studies for name in study.names.values()) or "none"
         raise Problem(f"--against {against}: no experiment or run has that name; there are {names}")
-    other_detectors = find_other_detectors(options.runs_dir, studies, left_out)
 
-    paragraphs = [HEADING]
-    paragraphs.append("Figures are in percent, as mean ± sample deviation over seeds.")
+    paragraphs = [HEADING, "Figures are in percent, as mean ± sample deviation over seeds."]
     with use_device(options.device) as device, replacing_last_report(folder):
         for number, study in enumerate(studies, start=1):
-            page = Page(study, folder, prefix=f"{number}-" if len(studies) > 1 else "")
-            page.add_heading()
-            runs = [run for experiment in study.experiments for run in experiment.runs]
-            oldest = min(runs, key=lambda run: run.config()["rules"])  # newer ones record their ids
-            dataset = cache(partial(load_run_data, oldest))
-            comparisons = significance.compare_all(study, study.find(against))
-            if comparisons:
-                with or_left_out(left_out, "the bootstrap: "):
-                    significance.add_bootstrap(comparisons, study, dataset())
-            page.add_tables(other_detectors, comparisons, study.find(against))
-            with or_left_out(left_out, "some figures: "):
-                add_figures(page, dataset, device, left_out)
-                page.add_detections(dataset(), comparisons)
+            page = StudyPage(study, folder, f"{number}-" if len(studies) > 1 else "", left_out)
+            add_study(page, against, detectors, device)
             paragraphs += page.paragraphs
+        paragraphs += detectors_alone(detectors, studies, folder)
     if left_out:
         paragraphs.append("## Left out")
         paragraphs.append("\n".join(f"- {escape_markdown(line)}" for line in left_out))
 
-    write_text(options.runs_dir / "report.md", "\n\n".join(paragraphs) + "\n")
+    write_text(runs_dir / "report.md", "\n\n".join(paragraphs) + "\n")
     for line in left_out:
         say(f"left out {line}")
-    print(options.runs_dir / "report.md")
+    print(runs_dir / "report.md")
 
 
 if __name__ == "__main__":

@@ -53,6 +53,12 @@ def model_name(model: str) -> str:
     return f"{path.parent.name}/{path.name}" if path.name.startswith("epoch-") else path.name
 
 
+def candidates_of(result: dict[str, Any]) -> str:
+    """List the validation mAP of each epoch that could be selected."""
+    items = result["candidates"].items()
+    return ", ".join(f"epoch {epoch}: {two_decimals(value)}" for epoch, value in items)
+
+
 def cut_off_causes(cut_off: int, looping: int) -> list[str]:
     """A sentence for each cause that some of the cut-off outputs have."""
     causes = {

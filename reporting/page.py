@@ -11,6 +11,7 @@ from reporting import comparison, plots, results, significance
 from reporting.errors import Matches
 from reporting.experiments import Experiment, model_name, split_and_view, stored_predictions
 from reporting.lineup import Study
+from reporting.results import Detectors
 from reporting.significance import Comparison
 from reporting.tables import Table, escape_markdown
 from runtime.cli import Problem
@@ -38,8 +39,10 @@ ROUTING = (
     "the object count and its complexity score or gate weight. At a dash, r is undefined. The text "
     "statistics have read the true boxes, so *controlling for the text* fixes them at their mean."
 )
-
-Logs = dict[Experiment, list[plots.Log]]  # one for each seed
+ALONE = (
+    "These `scored` figures are for the same true boxes and classes. No run of train.py in this "
+    "folder was scored on those."
+)
 
 
 @contextmanager
@@ -51,22 +54,46 @@ def or_left_out(left_out: list[str], what: str = "") -> Iterator[None]:
         left_out.append(f"{what}{problem}")
 
 
-class Page:
+def save_table(table: Table, label: str, path: Path) -> None:
+    """The label, such as [demo], goes into the first heading, so that a copied table keeps it."""
+    table = replace(table, header=[label or "experiment", *table.header[1:]])
+    write_text(path.with_suffix(".tex"), table.latex())
+    write_text(path.with_suffix(".csv"), table.csv())
+
+
+def detectors_alone(detectors: Detectors, studies: Sequence[Study], folder: Path) -> list[str]:
+    """Return a table for each set of true boxes on which only other detectors were scored."""
+    by_truth: dict[tuple[str, str], Detectors] = {}
+    for name, result in detectors.items():
+        if not any(results.split_scored_on(study, result) for study in studies):
+            by_truth.setdefault((result["truth"], result["labels"]), {})[name] = result
+
+    paragraphs = []
+    for number, group in enumerate(by_truth.values(), start=1):
+        first = next(iter(group.values()))
+        where = split_and_view(first.get("split", ""), first.get("view", "main"))
+        table = results.other_detectors(group)
+        save_table(table, first.get("label", ""), folder / f"detectors-{number}")
+        title = f"## Other detectors, on {first['images']:,} {where}".rstrip() + " images"
+        paragraphs += [title, ALONE, table.markdown()]
+    return paragraphs
+
+
+class StudyPage:
     """Its pictures and tables go into `folder`, with `prefix` before their names."""
 
-    def __init__(self, study: Study, folder: Path, prefix: str) -> None:
+    def __init__(self, study: Study, folder: Path, prefix: str, left_out: list[str]) -> None:
         self.study = study
         self.folder = folder
         self.prefix = prefix
+        self.left_out = left_out
+        self.view = "all images" if study.view == "main" else f"the {study.view} view"
         self.paragraphs: list[str] = []
 
     def table(self, name: str, title: str, caption: str, table: Table) -> None:
-        if not table.rows:
-            return
-        self.paragraphs += [f"### {title}", caption, table.markdown()]
-        labelled = replace(table, header=[self.study.label or "experiment", *table.header[1:]])
-        write_text(self.folder / f"{self.prefix}{name}.tex", labelled.latex())
-        write_text(self.folder / f"{self.prefix}{name}.csv", labelled.csv())
+        if table.rows:
+            self.paragraphs += [f"### {title}", caption, table.markdown()]
+            save_table(table, self.study.label, self.folder / f"{self.prefix}{name}")
 
     def picture(self, name: str, caption: str) -> Path:
         """Returns where to save it."""
@@ -95,75 +122,72 @@ class Page:
                 'if they were, or if you put the same `"code_hash"` into each config.json.'
             )
 
-    def add_tables(
-        self,
-        other_detectors: dict[Path, dict[str, Any]],
-        comparisons: list[Comparison],
-        against: Experiment | None,
-    ) -> None:
+    def add_main_tables(self) -> None:
         study = self.study
-        view = "On all images" if study.view == "main" else f"On the {study.view} view"
-
-        caption = f"{view}, with every box given the same score. "
+        caption = f"These figures are for {self.view}, with every box given the same score. "
         caption += "Common classes are those with at least 10 boxes."
         self.table("main", "Main results", caption, results.accuracy(study, study.main))
-        others = results.accuracy(study, study.others)
-        self.table("ablations", "Other experiments", f"{view}.", others)
+        caption = "Each name gives the settings in which the experiment differs from those above."
+        if study.mavrec:
+            caption += " The paper's figures for other values of t1 and t2 are for seed 123 alone."
+        self.table("ablations", "Other experiments", caption, results.accuracy(study, study.others))
         if study.mavrec:
             title = "Vision-only detectors, as the paper cites them"
             self.table("vision-only", title, NOT_COMPARABLE, results.vision_only())
+
+    def add_comparisons(self, comparisons: list[Comparison], against: Experiment | None) -> None:
+        study = self.study
+        rule = NEIGHBOURS
+        if against:
+            rule = escape_markdown(f"Each experiment is compared with {study.names[against]}.")
         table = significance.as_table(comparisons, study)
-        rule = f"Each is set against {study.names[against]}." if against else ""
-        caption = f"{escape_markdown(rule) or NEIGHBOURS} {INTERVALS}"
-        self.table("significance", "Is a difference real?", caption, table)
+        self.table("significance", "Is a difference real?", f"{rule} {INTERVALS}", table)
         verdicts = [escape_markdown(significance.verdict(each, study)) for each in comparisons]
         if verdicts:
             self.paragraphs.append("\n".join(f"- {verdict}" for verdict in verdicts))
 
-        caption = "mAP in each view, and ground less aerial."
+    def add_details(self, detectors: Detectors) -> None:
+        study = self.study
+        caption = "The gap is the mAP of the ground view minus that of the aerial view."
         self.table("gap", "The ground–aerial gap", caption, results.gaps(study))
-        caption = f"{view}: each seed, and the drop from validation to test."
+
+        caption = f"This is the {study.held_out} mAP of each seed, on {self.view}."
         self.table("stability", "Stability", caption, results.stability(study))
         by_seed = {}
         for experiment in study.shown:
             by_seed[study.names[experiment]] = experiment.values(study.held_out, study.view)
-        path = self.picture("seeds", "A dot for each seed, and a line at their mean.")
-        plots.seeds(
-            by_seed, f"{study.label} {split_and_view(study.held_out, study.view)} mAP", path
-        )
-        caption = f"{view}. The paper's figures are for seed 123 alone."
-        self.table("schedules", "The curriculum's schedule", caption, results.schedules(study))
-        caption = "Validation chooses the epoch, and only that one is tested. Beside it is "
-        caption += "what the mAP of common classes, which no single box can swing, would choose."
+        title = f"{study.label} {split_and_view(study.held_out, study.view)} mAP"
+        path = self.picture("seeds", "Each dot is a seed, and the line is their mean.")
+        plots.seeds(by_seed, title, path)
+
+        caption = "Validation mAP selects one epoch, and only that epoch is tested. The last "
+        caption += "column is the epoch that would be selected if rare classes were left out."
         self.table("selection", "Selection", caption, results.selection(study))
-        caption = f"{view} of {study.held_out}, with every box given the same score."
+        caption = f"This is the {study.held_out} AP on {self.view}, with equal scores."
         self.table("classes", "AP by class", caption, results.per_class(study))
-        caption = f"{view}. Compare other detectors here."
-        scored = results.scored(study, other_detectors)
-        self.table("scored", "Ranked by confidence", caption, scored)
+        caption = f"These `scored` figures, for {self.view}, are the ones to compare with other "
+        caption += "detectors."
+        self.table("scored", "Ranked by confidence", caption, results.scored(study, detectors))
 
-    def add_training(self, logs: Logs) -> None:
-        study = self.study
-        curves = {}
-        for experiment in study.shown:
-            if any(logs[experiment]):
-                curves[study.names[experiment]] = logs[experiment]
-        if curves:
+    def add_training(self) -> None:
+        logs = {}
+        for experiment in self.study.shown:
+            if experiment.runs[0].read_log():
+                logs[self.study.names[experiment]] = [run.read_log() for run in experiment.runs]
+        if logs:
             self.paragraphs.append("### Training")
-            path = self.picture("training", "Losses, validation mAP, and the curriculum's pairs.")
-            plots.training(curves, study.label, path)
+            caption = "Validation during training uses only the few images that `--watch` sets."
+            plots.training(logs, self.study.label, self.picture("training", caption))
 
-    def add_routing(
-        self, logs: Logs, analysis_of: Callable[[Run], dict[str, Any]], left_out: list[str]
-    ) -> None:
+    def add_routing(self, analysis_of: Callable[[Run], dict[str, Any]]) -> None:
         study = self.study
         analyses = {}
         curves: dict[str, tuple[plots.Log, Sequence[str]]] = {}
         for experiment in dict.fromkeys([*study.shown, *study.experiments]):
-            name, first_log = study.names[experiment], logs[experiment][0]
+            name, first_log = study.names[experiment], experiment.runs[0].read_log()
             if not any("routing" in line for line in first_log):
                 continue
-            with or_left_out(left_out, f"the routing of {name}: "):
+            with or_left_out(self.left_out, f"the routing of {name}: "):
                 seeds = [analysis_of(run) for run in experiment.runs]
                 if len(curves) < MOST_PLOTTED:
                     curves[name] = first_log, seeds[0]["pathways"]
@@ -171,38 +195,33 @@ class Page:
                     name += ", measured with today's cpa.py"
                 analyses[name] = dict(zip(experiment.seeds, seeds, strict=True))
 
+        self.table("routing", "Routing", ROUTING, results.routing(analyses))
         if curves:
-            caption = "A spread near 0 means that the aligner has collapsed."
+            caption = "A spread near 0 means that the aligner gives every image the same vector."
             path = self.picture("routing-over-training", caption)
             plots.routing_over_training(curves, study.label, path)
-        self.table("routing", "Routing", ROUTING, results.routing(analyses))
         for number, name in enumerate(list(analyses)[:MOST_PLOTTED], start=1):
             seed = min(analyses[name])
-            caption = f"Each pathway and view: {escape_markdown(name)}."
-            path = self.picture(f"routing-{number}", caption)
+            path = self.picture(f"routing-{number}", "Each dot is a validation image.")
             plots.routing_by_count(analyses[name][seed], f"{study.label} {name}, seed {seed}", path)
 
-    def add_detections(self, dataset: Dataset, comparisons: list[Comparison]) -> None:
+    def add_detections(self, dataset: Dataset) -> None:
         """The frames are chosen by the ground truth alone, never by which method looks better."""
-        study = self.study
-        frames = by_view(dataset.splits[study.held_out]).get(study.view, [])
+        study, split = self.study, self.study.held_out
+        frames = by_view(dataset.splits[split]).get(study.view, [])
         busiest = sorted(range(len(frames)), key=lambda number: -len(frames[number].boxes))[:2]
         if not busiest:
             return
-        compared = [each for each in study.main if each.method in ("baseline", "both")]
-        for each in comparisons:
-            if each.experiment.settings.get("tag"):
-                compared += [each.other, each.experiment]
+        forked = [each.method for each in study.shown if each not in study.main]
+        compared = [each for each in study.shown if each.method in ("baseline", "both", *forked)]
         models = {}
-        for experiment in list(dict.fromkeys(compared))[:MOST_PLOTTED] or study.experiments[:2]:
-            found = stored_predictions(
-                experiment.checkpoints[0], dataset, study.held_out, study.view
-            )
+        for experiment in (compared or study.shown)[:MOST_PLOTTED]:
+            found = stored_predictions(experiment.checkpoints[0], dataset, split, study.view)
             shown = [frames[number] for number in busiest], [found[number] for number in busiest]
             title = f"{study.label} {study.names[experiment]}, seed {experiment.seeds[0]}".strip()
             models[title] = Matches(*shown, dataset.classes)
 
         rows = [comparison.panels(models, row, threshold=0) for row in range(len(busiest))]
         self.paragraphs.append("### Detections")
-        caption = f"The {study.held_out} frames with the most objects."
+        caption = f"These are the {split} frames with the most objects."
         comparison.save(rows, self.picture("detections", caption))

@@ -12,21 +12,16 @@ MAP = {
     "both": (65.35, 61.03),
     "cpa, single_path=True": (64.68, 60.09),
     "baseline, lora=16": (None, 24.17),
+    "both, t1=0.2, t2=0.5": (65.66, 60.60),  # these two are the supplement's Table 14, seed 123
+    "both, t1=0.5, t2=0.8": (65.77, 61.22),
 }
 
-# Table 3: ground mAP less aerial mAP, on validation and on test.
+# Table 3: ground mAP minus aerial mAP, on validation and on test.
 GAP = {
     "baseline": (5.71, 8.63),
     "cpa": (6.42, 9.30),
     "curriculum": (6.09, 12.59),
     "both": (3.73, 6.65),
-}
-
-# The supplement's Table 14, for `both` with seed 123: T1 and T2 -> mAP on validation and on test.
-SCHEDULES = {
-    (0.2, 0.5): (65.66, 60.60),
-    (0.3, 0.7): (66.81, 62.34),
-    (0.5, 0.8): (65.77, 61.22),
 }
 
 # Table 1, which takes them from Dutta et al., CVPR 2024: mAP on validation and on test.

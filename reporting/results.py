@@ -2,18 +2,19 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from reporting import paper
-from reporting.experiments import Experiment, Mean
+from reporting.experiments import Experiment, Mean, candidates_of
 from reporting.lineup import Study
 from reporting.routing_analysis import TEXTS, correlation
 from reporting.tables import Table
 
 Row = dict[str, Any]
+Detectors = dict[str, dict[str, Any]]  # the figures of `evaluate.py --out`, by the file's stem
+SCORED = ("mAP", "mAP50", "mAP75")
 
 
 def cited(study: Study, name: str, split: str, what: str, figures: dict[str, Any]) -> Row:
@@ -41,34 +42,40 @@ def accuracy(study: Study, experiments: Sequence[Experiment]) -> Table:
     return table
 
 
-def scored(study: Study, other_detectors: dict[Path, dict[str, Any]]) -> Table:
-    """With other detectors' figures. detr-val.json and detr-test.json share a row."""
-    keys = ("mAP", "mAP50", "mAP75")
+def scored(study: Study, detectors: Detectors) -> Table:
+    """Other detectors follow the runs. detr-val.json and detr-test.json share a row."""
     rows = []
     for experiment in study.experiments:
         row: Row = {"": study.names[experiment], "seeds": len(experiment.seeds)}
         for split in study.splits:
-            for key in keys:
+            for key in SCORED:
                 row[f"{split} {key}"] = experiment.mean(split, study.view, key, "scored")
         rows.append(row)
 
     theirs: dict[str, Row] = {}
-    for path, result in other_detectors.items():
+    for stem, result in detectors.items():
         its_split = split_scored_on(study, result)
         if its_split:
-            name = re.sub(r"[-_. ](val|test)$", "", path.stem)
+            name = re.sub(r"[-_. ](val|test)$", "", stem)
             row = theirs.setdefault(name, {"": name})
-            for key in keys:
+            for key in SCORED:
                 row[f"{its_split} {key}"] = result["scored"][key]
     table = Table.of([*rows, *theirs.values()])
     table.for_paper = table.header[2:]
     return table
 
 
+def other_detectors(detectors: Detectors) -> Table:
+    rows = []
+    for stem, result in detectors.items():
+        rows.append([stem, *(result["scored"][key] for key in SCORED)])
+    return Table(["", *SCORED], rows, for_paper=SCORED)
+
+
 def split_scored_on(study: Study, result: dict[str, Any]) -> str | None:
     """The split on whose frames a predictions file was scored, if the study's tables show them."""
     for split, hashes in study.truth.items():
-        if (result["truth"], result.get("labels")) in hashes:
+        if (result["truth"], result["labels"]) in hashes:
             return split
     return None
 
@@ -91,7 +98,6 @@ def gaps(study: Study) -> Table:
 
 def stability(study: Study) -> Table:
     seeds = sorted({seed for experiment in study.experiments for seed in experiment.seeds})
-    curriculum = [each for each in study.main if each.method == "curriculum"]
     rows = []
     for experiment in study.experiments:
         row: Row = {"": study.names[experiment]}
@@ -99,58 +105,26 @@ def stability(study: Study) -> Table:
         by_seed = dict(zip(experiment.seeds, scores, strict=True))
         for seed in seeds:
             row[f"seed {seed}"] = by_seed.get(seed)
-        row[f"{study.held_out} mAP"] = mean = Mean.of(scores)
-        known = [score for score in scores if score is not None]
-        row["min"], row["max"] = min(known, default=None), max(known, default=None)
-        if curriculum:  # the supplement's Table 9 gives the ratio of deviations, as `variance`
-            theirs = curriculum[0].mean(study.held_out, study.view).std
-            ratio = theirs / mean.std if theirs and mean.std else None
-            row["curriculum's deviation over its"] = ratio
-            row["variance ratio"] = ratio and ratio**2
-
-        drops = []
-        on_val = experiment.values("val", study.view)
-        on_test = experiment.values("test", study.view)
-        for val, test in zip(on_val, on_test, strict=True):
-            if test is not None:
-                drops.append(val - test)
-        row["val less test"] = Mean.of(drops)
+        row[f"{study.held_out} mAP"] = Mean.of(scores)
+        if study.held_out == "test":
+            pairs = zip(experiment.values("val", study.view), scores, strict=True)
+            row["val minus test"] = Mean.of([val - test for val, test in pairs if test is not None])
         rows.append(row)
     return Table.of(rows)
 
 
-def schedules(study: Study) -> Table:
-    """The supplement's Table 14: `both`, with nothing changed but T1 and T2."""
-    rows = []
-    for experiment in study.experiments:
-        if experiment.method == "both" and study.changes[experiment].keys() <= {"t1", "t2"}:
-            t1, t2 = experiment.settings["t1"], experiment.settings["t2"]
-            row: Row = {"": study.names[experiment], "T1": t1, "T2": t2}
-            row["seeds"] = len(experiment.seeds)
-            for split in study.splits:
-                row[f"{split} mAP"] = experiment.mean(split, study.view)
-            theirs = paper.SCHEDULES.get((t1, t2), (None, None))
-            row["the paper's val mAP, on MAVREC"], row["the paper's test mAP, on MAVREC"] = theirs
-            rows.append(row)
-    return Table.of(sorted(rows, key=lambda row: row["T1"]) if len(rows) > 1 else [])
-
-
 def selection(study: Study) -> Table:
-    def by_epoch(choice: dict[str, Any]) -> str | None:
-        known = {epoch: value for epoch, value in choice["candidates"].items() if value is not None}
-        return ", ".join(f"{epoch}: {value:.2f}" for epoch, value in known.items()) or None
-
     rows = []
     for experiment in study.experiments:
         scores = experiment.values(study.held_out, study.view)
         for seed, result, score in zip(experiment.seeds, experiment.results, scores, strict=True):
             row: Row = {"": study.names[experiment], "seed": seed}
-            row["val mAP by epoch"] = by_epoch(result)
+            row["val mAP by epoch"] = candidates_of(result)
             row["selected"] = result["epoch"]
             row[f"{study.held_out} mAP"] = score
             common = result.get("common", {"candidates": {}})
-            row["common classes' val mAP"] = by_epoch(common)
-            row["would select"] = common["epoch"] if by_epoch(common) else None
+            has_common_classes = any(value is not None for value in common["candidates"].values())
+            row["would select"] = common["epoch"] if has_common_classes else None
             rows.append(row)
     return Table.of(rows)
 

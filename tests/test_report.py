@@ -146,7 +146,21 @@ def test_a_study_runs_reports_and_takes_another_detector(scenes, tmp_path):
     call("report", tmp_path)
     scored = rows_of(tmp_path / "report/scored.csv")
     assert float(scored["oracle"]["test mAP"]) == pytest.approx(100) and "stray" not in scored
-    assert "stray.json" in (tmp_path / "report.md").read_text("utf-8")
+    assert list(rows_of(tmp_path / "report/detectors-1.csv")) == ["stray"]
+
+
+def test_other_detectors_need_no_run_and_share_a_table_only_on_the_same_boxes(scenes, tmp_path):
+    assert "no finished run" in refusal(call, "report", tmp_path)
+    save_json(tmp_path / "detr/result.json", {"epoch": 1})  # as examples/detr.py leaves it
+    for name, split in (("detr", "test"), ("detr", "val"), ("yolo", "test")):
+        flags = ["--predictions", scenes / split / "aerial/annotations.json", "--data", scenes, "--split", split]
+        call("evaluate", *flags, "--out", tmp_path / f"{name}-{split}.json")
+    call("report", tmp_path)
+    on_test, on_val = (rows_of(tmp_path / f"report/detectors-{number}.csv") for number in (1, 2))
+    assert (list(on_test), list(on_val)) == (["detr-test", "yolo-test"], ["detr-val"])
+    assert float(on_val["detr-val"]["mAP"]) == pytest.approx(100)
+    report = (tmp_path / "report.md").read_text("utf-8")
+    assert "on 3 test aerial images" in report and "Left out" not in report
 
 
 def test_tables_survive_moved_data(finished_run, tmp_path):
@@ -172,14 +186,13 @@ def test_only_figures_on_the_same_boxes_classes_and_crowds_stand_together(
     assert list(rows_of(tmp_path / "runs/report/scored.csv")) == ["both", "same"]
 
 
-def test_the_supplements_tables_9_and_14(tmp_path):
+def test_each_seed_is_shown_and_another_schedule_has_the_papers_figure(tmp_path):
     write_paper_runs(tmp_path)
     edit_config(shutil.copytree(tmp_path / "both-123", tmp_path / "early"), "settings", t1=0.2, t2=0.5)
     call("report", tmp_path)
     cpa = rows_of(tmp_path / "report/stability.csv")["cpa"]
-    assert (cpa["min"], cpa["max"], round(float(cpa["curriculum's deviation over its"]), 1)) == ("59.33", "62.0", 4.6)
-    schedules = rows_of(tmp_path / "report/schedules.csv").values()
-    assert [row["the paper's test mAP, on MAVREC"] for row in schedules] == ["60.6", "62.34"]
+    assert sorted(cpa[f"seed {seed}"] for seed in (42, 123, 789))[::2] == ["59.33", "62.0"]
+    assert rows_of(tmp_path / "report/ablations.csv")["both, t1=0.2, t2=0.5"]["the paper's test mAP"] == "60.6"
     sentence = "both against baseline: +2.37 mAP is not shown to be real. The interval over seeds includes 0"
     assert sentence in (tmp_path / "report.md").read_text("utf-8")
 
