@@ -27,7 +27,8 @@ PREFIXES = {"model.safetensors": "florence.", "cpa.safetensors": "cpa.", "added.
 
 
 def fingerprint(name: str) -> str:
-    """A hash of a folder's weights, which can change under one name. Empty for any other name."""
+    """Hash a local folder's weights, which can change under one name. A hub name gives ""
+    instead."""
     folder = Path(find_checkpoint(name))
     files = [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]
     digests = []
@@ -38,7 +39,7 @@ def fingerprint(name: str) -> str:
 
 
 def recorded_in(name: str) -> dict[str, Any]:
-    """What train.py wrote into a checkpoint's config.json, without loading its weights."""
+    """Read what train.py wrote into a checkpoint's config.json, without loading its weights."""
     folder = Path(find_checkpoint(name))
     file = folder / "config.json"
     if not folder.parent.is_dir() and name not in REVISIONS:
@@ -48,12 +49,12 @@ def recorded_in(name: str) -> dict[str, Any]:
 
 
 def tensors_of(module: Any) -> dict[str, Tensor]:
-    """The parameters and saved buffers themselves, so that a shared one is known by its id."""
+    """Return the parameters and buffers themselves, so that a shared one is known by its id."""
     return module.state_dict(keep_vars=True)
 
 
 def names_of(net: Any) -> set[str]:
-    """Of its weights, once any LoRA is merged."""
+    """Return the names that the weights have once any LoRA is merged."""
     return {name.replace(".base_layer.", ".") for name in tensors_of(net) if ".lora_" not in name}
 
 
@@ -83,14 +84,15 @@ def writing(folder: Path, net: Any) -> Iterator[Path]:
         loaded = probe.run(again)
         del again
         if not has_its_layers or not probe.agree(loaded, trained):
-            advice = "make every layer, buffer and hook in CrossVL.__init__"
-            raise Problem(f"{folder}: it would load as another network than was trained; {advice}")
+            cause = "it would load as a different network from the one that was trained"
+            advice = "create every layer, buffer and hook in CrossVL.__init__"
+            raise Problem(f"{folder}: {cause}; {advice}")
         if probe.is_stock(loaded, scratch, net.florence.device):
             record(scratch, fork=False)
 
 
 def begin_once(folder: Path) -> None:
-    """For plain `generate`, which has no grammar to keep the model from repeating <s> for ever."""
+    """Forbid a second <s>. Plain `generate` has no grammar, and could repeat it for ever."""
     settings = read_json(folder / "generation_config.json")
     bos = settings["bos_token_id"]
     rules = {"forced_bos_token_id": bos, "bad_words_ids": [[bos]]}
@@ -98,7 +100,7 @@ def begin_once(folder: Path) -> None:
 
 
 def record(folder: Path, **facts: Any) -> None:
-    """In the `crossvl` section of a checkpoint's config.json."""
+    """Add facts to the `crossvl` section of a checkpoint's config.json."""
     config = read_json(folder / "config.json")
     config.setdefault("crossvl", {}).update(facts)
     write_json(folder / "config.json", config, indent=2)
@@ -147,7 +149,8 @@ class Saved:
         return lacking, unused
 
     def start_training(self, net: Any) -> None:
-        """A layer that the checkpoint lacks starts anew."""
+        """Load the weights for training. A layer that the checkpoint lacks keeps its initial
+        ones."""
         lacking, unused = self.copy_into(net)
         if net.cpa is None:
             unused = [name for name in unused if not name.startswith("cpa.")]
@@ -157,8 +160,9 @@ class Saved:
             say(f"note: a fork trained {self.name}; this run has its weights, and not its code")
 
     def restore(self, net: Any) -> None:
-        """To detect with. It may lack only layers that detection does not use, such as a new
-        pathway of CPA's. Those become NaN, so that any use of them shows."""
+        """Load the weights for detection. The checkpoint may lack only layers that detection does
+        not use, such as a new pathway of CPA. They are filled with NaN, so that any use of them
+        shows."""
         lacking, unused = self.copy_into(net)
         if lacking:
             for name, tensor in tensors_of(net).items():
@@ -182,4 +186,4 @@ class Saved:
 
     def of_other_code(self, cause: str) -> Problem:
         advice = "use the code that trained it"
-        return Problem(f"{self.name}: it is of another network than model.py's ({cause}); {advice}")
+        return Problem(f"{self.name}: it does not fit the network in model.py ({cause}); {advice}")

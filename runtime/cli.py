@@ -1,4 +1,4 @@
-"""How every command meets its user: results on stdout, progress on stderr, a mistake in a line."""
+"""What all commands share: results on stdout, progress on stderr, and errors in one line."""
 
 import gc
 import logging
@@ -15,7 +15,7 @@ from tqdm import tqdm
 from tyro.conf import DisallowNone
 
 Switch = DisallowNone[bool | None]  # --flag or --no-flag; with neither, the program chooses
-MAIN_PROCESS = os.environ.get("RANK", "0") == "0"  # under torchrun, it alone speaks and writes
+MAIN_PROCESS = os.environ.get("RANK", "0") == "0"  # under torchrun, only it prints and writes
 STOP_FILE = "CROSSVL_STOP_FILE"  # the variable that names a file by which study.py stops its runs
 OUT_OF_MEMORY = (
     "out of memory: run the same command with a smaller batch. In training, halve --batch-size "
@@ -24,11 +24,11 @@ OUT_OF_MEMORY = (
 
 
 class Problem(Exception):
-    """Something that the user can put right. It names the file or the flag, and the cause."""
+    """An error that the user can fix. Its message names the file or the flag, and the cause."""
 
 
 def interrupt_on(file: str) -> None:
-    """Once the file exists, act as Ctrl-C does. On Windows, one process can only kill another."""
+    """Act as Ctrl-C does once the file exists. On Windows, a process cannot signal another."""
     while not os.path.exists(file):
         time.sleep(0.2)
     signal.raise_signal(signal.SIGINT)
@@ -64,7 +64,7 @@ def one_line_errors() -> Iterator[None]:
 
 @contextmanager
 def or_a_note(what: str) -> Iterator[None]:
-    """For an extra that must not cost the user a result, whatever a fork has done to it."""
+    """Turn any error into a note, so that an optional step never costs the user a result."""
     try:
         yield
     except Exception as error:
@@ -100,7 +100,7 @@ def say(message: str) -> None:
 
 
 class SayHandler(logging.Handler):
-    """For the notes of decode/, which as a library can only log them."""
+    """Prints the notes of decode/, which is a library and so only logs them."""
 
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage())
@@ -132,7 +132,7 @@ def two_decimals(value: float | None) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], labels: int = 1) -> str:
-    """Aligned columns: the first `labels` to the left, and the figures to the right."""
+    """Align the first `labels` columns to the left, and the rest to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
     for row in rows:

@@ -16,7 +16,7 @@ NOT_METHOD = ("fast", "readers", "reporting", "runtime")
 
 
 def without_remarks(source: bytes) -> str:
-    """The code alone: no comments, no docstrings, and one way to lay it out."""
+    """Return the code without comments or docstrings, in one fixed layout."""
     tree = ast.parse(source)
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
@@ -27,7 +27,7 @@ def without_remarks(source: bytes) -> str:
 
 
 def imported_files(file: Path, root: Path) -> list[Path]:
-    """A package counts whole. A folder beside a module of its name, such as data/, is none."""
+    """A package counts as all its files. If both data.py and data/ exist, only data.py counts."""
     names = []
     for node in ast.walk(ast.parse(file.read_bytes())):
         if isinstance(node, ast.Import):

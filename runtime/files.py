@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and JSON with errors that name the file."""
+"""Atomic writes, and reading with errors that name the file."""
 
 import json
 import os
@@ -72,7 +72,7 @@ def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
 
 
 def read_text(path: Path, errors: str = "strict") -> str:
-    """UTF-8 or UTF-16, with or without the mark that Windows puts first."""
+    """Read UTF-8 or UTF-16, with or without a byte order mark."""
     data = path.read_bytes()
     try:
         return data.decode(json.detect_encoding(data), errors)
@@ -90,7 +90,7 @@ def read_json(path: Path) -> Any:
 
 
 def free_bytes(path: Path) -> int:
-    """On the disk where `path` is, or would be."""
+    """Return the free space on the disk where `path` is, or would be."""
     path = path.absolute()
     while not path.exists() and path != path.parent:
         path = path.parent

@@ -27,7 +27,7 @@ class Job:
 
 
 def slots(jobs: int | None) -> list[Slot]:
-    """By default one for each GPU, or two on the CPU."""
+    """By default there is one job for each GPU, or there are two on the CPU."""
     gpus = [str(index) for index in range(torch.cuda.device_count())]
     if os.environ.get("CUDA_VISIBLE_DEVICES"):
         gpus = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[: len(gpus)]
@@ -48,7 +48,7 @@ def log_of(folder: Path) -> Path:
 
 
 def time_left(durations: list[float], spent: list[float], to_start: int, slots: int) -> str:
-    """If each run takes as long as those so far did. `spent` is for those that are running."""
+    """Assume that each run takes the mean time so far. `spent` is for the runs in progress."""
     if not durations or not (spent or to_start):
         return ""
     usual = statistics.fmean(durations)

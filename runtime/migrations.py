@@ -1,4 +1,4 @@
-"""Runs and checkpoints, as an earlier release stored them -> today's format."""
+"""Reading the runs and checkpoints that earlier releases stored."""
 
 import hashlib
 import json
@@ -33,7 +33,7 @@ def is_of_an_earlier_release(config: dict[str, Any]) -> bool:
 
 
 def settings_of_checkpoint(recorded: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Its run's flags. An earlier one recorded none, and its files show which CPA it had."""
+    """Return its run's flags. An old checkpoint has none, but its files show which CPA it had."""
     if "settings" in recorded:
         return recorded["settings"]
     if not (folder / "cpa.safetensors").is_file():

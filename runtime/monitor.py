@@ -1,5 +1,4 @@
-"""What a run shows of itself while it trains: its log, a progress bar, and whether it diverges;
-and when it saves its state."""
+"""The training loop's log and progress bar, its check for divergence, and its saving."""
 
 import math
 import sys
@@ -28,7 +27,7 @@ ENCODINGS_IN_A_STEP = 4  # training on an image takes about as long as encoding 
 
 @dataclass
 class Figures:
-    """A step's, on their way from the device."""
+    """One step's figures, which may still be on their way from the GPU."""
 
     line: dict[str, Any]
     outputs: list[dict[str, Tensor]]  # of this process's micro-batches
@@ -111,7 +110,8 @@ class Monitor:
         text += f"loss {result['val_loss']:.3f}"
         for view in result["mAP"]:
             mean_ap, at_50 = two_decimals(result["mAP"][view]), two_decimals(result["mAP50"][view])
-            text += f", {view} mAP {mean_ap} (mAP50 {at_50})"
+            name = "mAP" if view == "main" else f"{view} mAP"
+            text += f", {name} {mean_ap} (mAP50 {at_50})"
         say(text)
 
     def close(self) -> None:
@@ -122,7 +122,7 @@ class Monitor:
 
 
 class Saver:
-    """Saves the state at the end, now and then, and when any process is asked to stop; but not just
+    """Saves the state at the end, at intervals, and when any process is asked to stop. It waits
     after a skipped step, which may be the start of a divergence."""
 
     def __init__(self, monitor: Monitor, parts: dict[str, Any], stop: Callable[[], int]) -> None:
@@ -149,7 +149,7 @@ class Saver:
 def supervising(
     run: Run, parts: dict[str, Any], done: int, device: torch.device, wandb: Any
 ) -> Iterator[tuple[Monitor, Saver]]:
-    """Around the training loop. Ctrl-C and SIGTERM wait for `save_if_due`."""
+    """Wrap the training loop. Ctrl-C and SIGTERM take effect only in `save_if_due`."""
     monitor = Monitor(run, done, run.record["steps"], device, wandb)
     with stop_requests() as stop_signal, closing(monitor):
         yield monitor, Saver(monitor, parts, stop_signal)
@@ -157,7 +157,7 @@ def supervising(
 
 
 def summarize(outputs: list[dict[str, np.ndarray]], views: np.ndarray) -> dict[str, Any]:
-    """A step's micro-batches -> its losses, and the two signs that CPA has collapsed."""
+    """Reduce a step's micro-batches to its losses, and the two signs that CPA has collapsed."""
     summary: dict[str, Any] = {}
     for name, value in outputs[0].items():
         if value.ndim == 0:
@@ -174,7 +174,7 @@ def summarize(outputs: list[dict[str, np.ndarray]], views: np.ndarray) -> dict[s
 
 
 def say_if_on_a_cpu(net: Any, images: int) -> None:
-    """A pretrained model takes weeks there, which is mostly the wrong build of torch at work."""
+    """A pretrained model takes weeks on a CPU, and the usual cause is the wrong build of torch."""
     if net.florence.device.type != "cpu" or net.florence.num_parameters() < LARGE_MODEL:
         return
     side = net.config.image_size

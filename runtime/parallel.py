@@ -50,7 +50,7 @@ def process_groups(device: torch.device) -> Iterator[None]:
 
 
 def find_device(name: str) -> torch.device:
-    """This process's."""
+    """Return this process's device, or refuse one that torch cannot use."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -87,7 +87,7 @@ def autocast(device: torch.device, precision: Precision) -> torch.autocast:
 
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """To the device. Only a copy from pinned memory is sure not to wait for the GPU."""
+    """Copy to the device. Only a copy from pinned memory is sure not to wait for the GPU."""
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
@@ -118,7 +118,7 @@ def gather(value: T) -> list[T]:
 
 
 def broadcast(value: T) -> T:
-    """The main process's value."""
+    """Return the main process's value in every process."""
     return gather(value)[0]
 
 

@@ -36,8 +36,8 @@ def differing_keys(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
 
 
 def folder_for_todays_code(folder: Path) -> Path:
-    """`folder`, unless other code made the run in it. Then it is one beside it, named by today's
-    code. An unfinished run is not given up for an upgrade, only for an edit."""
+    """Return `folder`, or a sibling named by today's code hash if other code made the run in it. An
+    unfinished run of an earlier release keeps its folder, so that it resumes after an upgrade."""
     beside = folder.with_name(f"{folder.name}-code={CODE_HASH}")
     run = Run(folder)
     if Run(beside).config_file.is_file():
@@ -86,13 +86,13 @@ class Run:
         return [self.config_file, self.log_file, self.state_file, self.result_file]
 
     def begun(self) -> dict[str, Any]:
-        """Its config.json, or nothing if it has not begun."""
+        """Return the run's config.json, or an empty dict if it has not begun."""
         with suppress(Problem):
             return self.config()
         return {}
 
     def read_log(self) -> list[dict[str, Any]]:
-        """Its whole lines. A copy or a full disk may have cut one."""
+        """Skip any line that a copy or a full disk has cut short."""
         lines = []
         for line in self.log_file.read_bytes().splitlines() if self.log_file.is_file() else []:
             with suppress(ValueError):
@@ -158,7 +158,7 @@ class Run:
         if stored["weights"] != record["weights"]:
             changes.append("the model's weights differ")
         if changes:
-            advice = f"undo that to go on with it, or {advice}"
+            advice = f"undo that to continue it, or {advice}"
             raise Problem(f"{self.folder} holds another run ({first_few(changes)}); {advice}")
 
     def plan(self, steps: int, warmup_steps: int) -> None:
@@ -257,7 +257,7 @@ class Run:
                 os.fsync(file.fileno())
 
     def wait_for_save(self) -> None:
-        """Raises what went wrong in it."""
+        """Wait for the writing thread, and raise its error if it had one."""
         if self.saving:
             self.saving.result()
 
