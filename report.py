@@ -39,15 +39,16 @@ HEADING = "# CrossVL report"
 
 @dataclass
 class Options:
-    """Write RUNS_DIR/report.md, and its pictures and tables into RUNS_DIR/report."""
+    """Write RUNS_DIR/report.md, with its pictures and its LaTeX and CSV tables in
+    RUNS_DIR/report."""
 
-    runs_dir: Positional[Path]  # a folder of runs, and of other detectors' evaluate.py --out files
-    against: str | None = None  # compare all with this experiment or run; by default the nearest
-    device: str = "auto"  # for a routing analysis that a run does not already hold
+    runs_dir: Positional[Path]  # a folder that holds runs, or files from evaluate.py --out
+    against: str | None = None  # compare every experiment with this one, and not with its nearest
+    device: str = "auto"  # used only if a run with CPA has no stored routing analysis
 
 
 def find_studies(runs_dir: Path, left_out: list[str]) -> list[Study]:
-    """One for each data set."""
+    """Group the finished runs into one study for each data set."""
     runs_by_data: dict[str, list[Run]] = {}
     for log in sorted(runs_dir.glob("*/log.jsonl")):
         run = Run(log.parent)
@@ -64,8 +65,8 @@ def find_studies(runs_dir: Path, left_out: list[str]) -> list[Study]:
 
 
 def find_truth(study: Study) -> None:
-    """What each split was scored against, and what another detector may be: data.py's export of it.
-    Runs of format 1 stored only a hash of the boxes, so the data is read too."""
+    """Hash the true boxes of each split, both as we read them and as data.py exports them. Runs of
+    format 1 stored no hash of the classes, so the data is read again."""
     first = study.experiments[0]
     for split in study.splits:
         stored = first.results[0][split].get(study.view, {})
@@ -133,7 +134,7 @@ def check_is_ours(runs_dir: Path) -> None:
 
 @contextmanager
 def replacing_last_report(folder: Path) -> Iterator[None]:
-    """A table that this report lacks must not linger. A list says which files were ours."""
+    """Delete the files that the last report wrote, so that no outdated table is left."""
     listing = folder / ".written.json"
     if listing.is_file():
         for name in read_json(listing):

@@ -97,7 +97,8 @@ class Writer:
     def with_copy(
         self, frames: Iterator[tuple[Record, Any]], target: Path, info: sv.VideoInfo
     ) -> Iterator[Record]:
-        """In H.264, which browsers play, and which needs even sides."""
+        """Write the annotated video in H.264, which browsers play. It needs an even width and
+        height."""
         rate = Fraction(max(1, info.fps / self.media.stride)).limit_denominator(1001)
         width, height = max(2, info.width // 2 * 2), max(2, info.height // 2 * 2)
         try:
@@ -131,8 +132,8 @@ def video_targets(names: Sequence[Path]) -> dict[Path, Path]:
 
 
 def write_records(path: Path, records: Iterable[Record]) -> Counter[str]:
-    """Each is written as it comes, so a long video needs no more memory than a short one.
-    Returns the totals."""
+    """Write each record as it comes, so that a long video needs no more memory than a short one.
+    Return the totals."""
     counts: Counter[str] = Counter()
     with (
         atomic_write(path) as scratch,

@@ -1,6 +1,6 @@
-"""Would a gain hold on other footage? A paired bootstrap over frames, or over whole clips.
+"""A paired bootstrap over frames or whole clips, which asks if a gain holds on other images.
 
-Both sides are scored on the same redrawn sets. Shapes: D draws, F frames.
+Both models are scored on the same resampled sets. In shapes, D is the draws and F the frames.
 """
 
 from collections import defaultdict
@@ -21,7 +21,7 @@ THRESHOLDS = np.linspace(0.5, 0.95, 10).tolist()
 
 
 def draw_weights(clips: Sequence[str], draws: int = DRAWS) -> np.ndarray:
-    """[1 + D, F]: how often each frame is in the real set, and then in each redrawn one."""
+    """Return how often each frame is in the real set and in each resampled one, [1 + D, F]."""
     names, clip_of_frame = np.unique(clips, return_inverse=True)
     chances = np.full(len(names), 1 / len(names))
     drawn = np.random.default_rng(0).multinomial(len(names), chances, draws)
@@ -31,7 +31,7 @@ def draw_weights(clips: Sequence[str], draws: int = DRAWS) -> np.ndarray:
 def weighted_maps(
     frames: Sequence[Frame], detections: Sequence[sv.Detections], classes: int, weights: np.ndarray
 ) -> np.ndarray:
-    """`paper` mAP for each row of weights, or NaN where it leaves no true box."""
+    """Return the `paper` mAP for each row of weights, or NaN if a row leaves no true box."""
     truth = truth_as_coco(hotcoco.COCO, frames, classes)
     evaluation = match(truth, result_rows(frames, detections, "paper"), THRESHOLDS)
     by_class = defaultdict(list)
@@ -57,8 +57,8 @@ def weighted_maps(
 
 
 def interval(gains: np.ndarray, clips: int) -> tuple[float, float]:
-    """95%, around the real gain, which comes first. It is Student's, since with a dozen clips the
-    draws' own percentiles are too narrow."""
+    """Return the 95% interval around `gains[0]`, the real gain. It uses Student's t, since with a
+    dozen clips the percentiles of the draws are too narrow."""
     error = np.nanstd(gains[1:], ddof=1) * np.sqrt(clips / (clips - 1))
     margin = stats.t.ppf(0.975, clips - 1) * error
     return float(gains[0] - margin), float(gains[0] + margin)

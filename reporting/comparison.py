@@ -20,7 +20,7 @@ CROWDED = 15  # objects, above which a frame is zoomed in on
 
 
 def busiest_window(boxes: np.ndarray, size: np.ndarray) -> np.ndarray:
-    """The square, about eight objects wide, that holds the most of these xywh boxes."""
+    """Return the square, about eight objects wide, that holds the most of these xywh boxes."""
     side = np.clip(8 * np.median(boxes[:, 2:]), 0.05 * size.min(), size.min())
     lefts, tops = np.linspace(0, size - side, 30).T
     corners = np.array(list(product(lefts, tops)))[:, None]  # [900, 1, 2]
@@ -33,7 +33,7 @@ def busiest_window(boxes: np.ndarray, size: np.ndarray) -> np.ndarray:
 def panel(
     crop: Image.Image, window: np.ndarray, groups: Mapping[str, np.ndarray], classes: Sequence[str]
 ) -> Image.Image:
-    """`crop` shows the frame's `window`, and `groups` has the boxes of some of COLOURS."""
+    """Draw boxes on `crop`, which shows the frame's `window`. `groups` is keyed like COLOURS."""
     zoom = WIDTH / (window[2:] - window[:2]).max()
     size = np.ceil(zoom * (window[2:] - window[:2])).astype(int)
     picture = crop.resize(tuple(size))
@@ -62,7 +62,7 @@ def panel(
 
 
 def panels(models: Mapping[str, Matches], number: int, threshold: float) -> list[Image.Image]:
-    """The truth, and then each model's boxes, on the frame of that number."""
+    """Return one frame with its true boxes, and then with each model's detections."""
     first = next(iter(models.values()))
     frame = first.frames[number]
     if not frame.digest:  # it came with a predictions file

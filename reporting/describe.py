@@ -1,6 +1,7 @@
-"""A data set in figures, for `python data.py`."""
+"""The description of a data set that `python data.py` prints."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from decode.vocabulary import BINS, from_bins
 from model import to_bins
 from readers.frames import Dataset, Frame, box_areas, by_view
 from reporting.bootstrap import weighted_maps
+from reporting.experiments import split_and_view
 from runtime.cli import table, two_decimals
 
 BOXES_THAT_FIT = 250  # about, in 1,024 positions; train.py counts exactly, with the tokenizer
@@ -20,12 +22,18 @@ GEOMETRY = ["objects", "box_area", "coverage", "spread", "nearest"]
 GEOMETRY_SAMPLE = 1000  # images
 GRID = 500  # cells a side, on which coverage is measured
 COUNTS = ["images", "boxes", "pairs", "no_partner", "no_boxes", "most_boxes", "too_many_boxes"]
+COUNTS_KEY = f"""`too many boxes` counts the images with more than {BOXES_THAT_FIT}.
+`box side` is in pixels, at the 10th, 50th and 90th percentile.
+`mAP ceiling` is a perfect model's mAP, given that coordinates come in {BINS:,} bins."""
+GEOMETRY_KEY = """These are means over images, with areas and distances in percent of the image.
+`coverage` is the area under any box, `spread` is the deviation of the boxes' centres, and
+`nearest` is the distance from a centre to the closest other one."""
 
 Ceiling = Callable[[Sequence[Frame]], float | None]  # frames -> a perfect model's mAP on them
 
 
 def best_possible_map(frames: Sequence[Frame], classes: int) -> float | None:
-    """That of a perfect model, whose only error is that its coordinates come in bins."""
+    """Score a perfect model, whose only error is that its coordinates come in bins."""
     perfect = []
     for frame in frames:
         boxes = from_bins(to_bins(frame.boxes[frame.wanted], frame.size), frame.size)
@@ -35,8 +43,7 @@ def best_possible_map(frames: Sequence[Frame], classes: int) -> float | None:
 
 
 def geometry(frames: Sequence[Frame]) -> dict[str, float | None]:
-    """What the paper's Figure 1 says differs between the views, as means over images. Lengths and
-    areas are in percent of the image's."""
+    """Measure what the paper's Figure 1 compares between the views, as means over images."""
     values: dict[str, list[float]] = {key: [] for key in GEOMETRY}
     for frame in frames[:: math.ceil(len(frames) / GEOMETRY_SAMPLE)]:
         boxes = frame.fractions()
@@ -77,7 +84,7 @@ def summarize_view(
 
 
 def summarize(dataset: Dataset, pairs: dict[str, int], ceiling: Ceiling) -> dict[str, Any]:
-    """`pairs` has each split's number of them."""
+    """`pairs` holds the number of pairs in each split."""
     summary: dict[str, Any] = {
         "images": 0,
         "boxes": 0,
@@ -102,35 +109,22 @@ def summarize(dataset: Dataset, pairs: dict[str, int], ceiling: Ceiling) -> dict
 def as_text(summary: dict[str, Any]) -> str:
     one_view = len(summary["geometry"]) == 1
     keys = [key for key in COUNTS if not (one_view and key in ("pairs", "no_partner"))]
-    pairs = "" if one_view else f", {summary['pairs']:,} pairs"
-    headings = [key.replace("_", " ") for key in keys]
-    rows = [["", "", *headings, "box side", "mAP ceiling"]]
-    per_class = dict.fromkeys(summary["classes"], 0)
+    rows = [["", *(key.replace("_", " ") for key in keys), "box side", "mAP ceiling"]]
+    per_class: Counter[str] = Counter()
     for split, views in summary["splits"].items():
         for view, row in views.items():
             counts = [f"{row[key]:,}" for key in keys]
             sides = "/".join(f"{side:.0f}" for side in row["box_side"] or [])
-            rows.append([split, view, *counts, sides, two_decimals(row["mAP_ceiling"])])
-            for name, count in row["per_class"].items():
-                per_class[name] += count
-
-    classes = [f"{name} ({count:,})" for name, count in per_class.items()]
-    lines = [
-        f"{summary['images']:,} images, {summary['boxes']:,} boxes{pairs}",
-        f"classes: {', '.join(classes)}\n",
-        table(rows, labels=2),
-        f"\ntoo many boxes: images with over {BOXES_THAT_FIT}. "
-        "box side: pixels, at the 10th/50th/90th percentile.",
-        f"mAP ceiling: a perfect model's score with {BINS:,} bins, "
-        f"on up to {CEILING_SAMPLE} images.",
-    ]
+            ceiling = two_decimals(row["mAP_ceiling"])
+            rows.append([split_and_view(split, view), *counts, sides, ceiling])
+            per_class.update(row["per_class"])
     shapes = [["", *(key.replace("_", " ") for key in GEOMETRY)]]
     for view, figures in summary["geometry"].items():
-        shapes.append([view, *map(two_decimals, figures.values())])
-    lines += [
-        f"\n{table(shapes)}\n",
-        "means for an image, in percent of it. coverage: what its boxes cover. spread: how far",
-        "their centres lie from their middle. nearest: how far each is from its nearest neighbour.",
-    ]
-    lines += [f"note: {note}" for note in summary["notes"]]
-    return "\n".join(lines)
+        shapes.append(["all" if one_view else view, *map(two_decimals, figures.values())])
+
+    totals = f"{summary['images']:,} images, {summary['boxes']:,} boxes"
+    if not one_view:
+        totals += f", {summary['pairs']:,} pairs"
+    classes = ", ".join(f"{name} ({per_class[name]:,})" for name in summary["classes"])
+    parts = [f"{totals}\nclasses: {classes}", table(rows), COUNTS_KEY, table(shapes), GEOMETRY_KEY]
+    return "\n".join(["\n\n".join(parts), *(f"note: {note}" for note in summary["notes"])])

@@ -1,4 +1,4 @@
-"""What a finished run's log and result show that its figures do not."""
+"""What a finished run's log shows about its routing, its length and its validation set."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,9 @@ MARGIN = 1.0  # mAP; a smaller difference between epochs is not worth a word
 def skipped_steps(log: Log) -> list[str]:
     steps = [line for line in log if "step" in line]
     skipped = sum(line["skipped"] for line in steps)
-    return [f"{skipped:,} of {len(steps):,} steps were skipped, as not finite"] if skipped else []
+    if not skipped:
+        return []
+    return [f"{skipped:,} of {len(steps):,} steps were skipped, as their gradient was not finite"]
 
 
 def collapsed_routing(log: Log) -> list[str]:
@@ -27,12 +29,11 @@ def collapsed_routing(log: Log) -> list[str]:
     heaviest = np.mean(weights, axis=0).max() if weights else 0
     if heaviest < ONE_PATHWAY:
         return []
-    cause = f"one pathway has {heaviest:.0%} of the gate's weight"
-    return [f"routing has collapsed: {cause}; --entropy-weight=-0.01 spreads it"]
+    return [f"CPA's routing collapsed onto one pathway ({heaviest:.0%}); see docs/results.md"]
 
 
 def course_of_validation(log: Log, result: dict[str, Any], min_steps: int) -> list[str]:
-    """The watched images speak for all epochs, and the whole split for those that were kept."""
+    """Every epoch is scored on a few images, and only the kept epochs on the whole split."""
     view = next(iter(result["val"]))
     watched = {}
     for line in log:
@@ -47,13 +48,15 @@ def course_of_validation(log: Log, result: dict[str, Any], min_steps: int) -> li
     peak = max(watched, key=lambda epoch: watched[epoch], default=None)
     best_kept = max((watched[epoch] for epoch in kept if epoch in watched), default=np.inf)
     if peak is not None and watched[peak] > best_kept + MARGIN:
-        figures = f"{watched[peak]:.2f} against {best_kept:.2f} mAP on the watched images"
+        figures = f"{watched[peak]:.2f} against {best_kept:.2f} mAP on the --watch images"
         advice = f"try fewer {length}, or a larger --keep"
         return [f"validation peaked at epoch {peak}, before the kept epochs ({figures}); {advice}"]
     *earlier, last = list((kept if len(kept) > 1 else watched).values()) or [0]
     if earlier and last > max(earlier) + MARGIN:
         figures = f"{max(earlier):.2f} to {last:.2f} mAP"
-        return [f"validation was still rising in the last epoch ({figures}); try more {length}"]
+        return [
+            f"validation was still rising in the last epoch ({figures}); more {length} may help"
+        ]
     return []
 
 
@@ -65,7 +68,7 @@ def rare_classes(result: dict[str, Any]) -> list[str]:
             rare.append(f"{name} ({count})")
     if not rare:
         return []
-    note = "some classes have under 10 validation boxes, and weigh as much as any: "
+    note = "mAP weighs all classes equally, and these have under 10 validation boxes: "
     note += first_few(rare)
     steadier = on_val["paper"]["mAP_common"]
     if steadier is not None:
@@ -75,7 +78,10 @@ def rare_classes(result: dict[str, Any]) -> list[str]:
     return [note]
 
 
-def notes(log: Log, result: dict[str, Any], min_steps: int) -> list[str]:
-    found = skipped_steps(log) + collapsed_routing(log)
-    found += course_of_validation(log, result, min_steps) + rare_classes(result)
-    return [f"note: {note}" for note in found]
+def findings(log: Log, result: dict[str, Any], min_steps: int) -> list[str]:
+    """These are results of the run, so they are not printed as notes."""
+    return collapsed_routing(log) + course_of_validation(log, result, min_steps)
+
+
+def notes(log: Log, result: dict[str, Any]) -> list[str]:
+    return [f"note: {note}" for note in skipped_steps(log) + rare_classes(result)]

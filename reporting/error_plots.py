@@ -31,39 +31,32 @@ def precision_recall(matches: Matches, curves: np.ndarray, title: str, path: Pat
     for name, value in zip(("precision", "recall", "F1"), values, strict=True):
         by_threshold.plot(thresholds, value, marker="." if len(value) < 30 else "", label=name)
     by_threshold.axvline(matches.best_threshold(), color="grey", linestyle=":", label="best F1")
-    by_threshold.set(xlabel="threshold", ylim=(0, 1.03))
+    by_threshold.set(xlabel="score threshold", ylim=(0, 1.03))
     legend_below(by_threshold)
     save(figure, path)
 
 
 def reliability(matches: Matches, title: str, path: Path) -> None:
-    figure, grid = canvas(title, 1, 2)
-    tracking, spread = grid[0]
-    scores, is_correct = matches.detected["score"], matches.detected["correct"]
+    figure, grid = canvas(title, 1, 1)
+    axes = grid[0, 0]
+    scores = matches.detected["score"]
     parts = min(10, len(scores))
     middles = [part.mean() for part in np.array_split(scores, parts)]
     ious = np.array_split(matches.ious(), parts)
     quartiles = np.array([np.percentile(part, [25, 75]) for part in ious])
-    tracking.plot([0, 1], [0, 1], color="grey", linestyle=":", label="score = IoU")
-    tracking.fill_between(middles, *quartiles.T, alpha=0.25, label="middle half")
-    tracking.plot(middles, [part.mean() for part in ious], "o-", markersize=4, label="mean")
-    tracking.set(xlabel="score", ylabel="IoU with the truth")
-    legend_below(tracking)
-
-    for name, colour, group in (("wrong", "C3", ~is_correct), ("correct", "C2", is_correct)):
-        spread.hist(
-            scores[group], np.histogram_bin_edges(scores, 20), color=colour, alpha=0.6, label=name
-        )
-    spread.set(xlabel="score", ylabel="detections")
-    legend_below(spread)
+    axes.plot([0, 1], [0, 1], color="grey", linestyle=":", label="score = IoU")
+    axes.fill_between(middles, *quartiles.T, alpha=0.25, label="interquartile range")
+    axes.plot(middles, [part.mean() for part in ious], "o-", markersize=4, label="mean")
+    axes.set(xlabel="score", ylabel="IoU with the nearest true box")
+    legend_below(axes)
     save(figure, path)
 
 
 def confusion(matches: Matches, matrix: np.ndarray, title: str, path: Path) -> None:
-    """`matrix` is [true class, detected class], each with a last place for nothing."""
+    """`matrix` is [true class, detected class], each with a last place for the background."""
     labels = np.concatenate([matches.true["label"], matches.detected["label"]])
     shown = [*commonest(labels, MOST_ROWS), len(matches.classes)]
-    names = [for_plots([*matches.classes, "(nothing)"][label][:30]) for label in shown]
+    names = [for_plots([*matches.classes, "(background)"][label][:30]) for label in shown]
     matrix = matrix[np.ix_(shown, shown)]
     shares = matrix / matrix.sum(1, keepdims=True).clip(1)
 

@@ -24,7 +24,7 @@ TRUE = np.dtype(
 
 
 def match(truth: hotcoco.COCO, rows: np.ndarray, ious: Sequence[float]) -> Any:
-    """COCOeval, once it has matched the boxes of all sizes together."""
+    """Run COCOeval's matching, for boxes of all sizes together."""
     evaluation = hotcoco.COCOeval(truth, truth.loadRes(rows), "bbox")
     evaluation.params.iouThrs = list(ious)
     evaluation.params.maxDets = [MAX_DETECTIONS]
@@ -35,7 +35,7 @@ def match(truth: hotcoco.COCO, rows: np.ndarray, ious: Sequence[float]) -> Any:
 
 
 def rounded_down(threshold: float) -> str:
-    """So that the printed number drops no box that the threshold keeps."""
+    """Round down, so that the printed threshold keeps every box that the exact one keeps."""
     return f"{math.floor(round(threshold * 1000, 6)) / 1000:g}"
 
 
@@ -73,7 +73,7 @@ class Matches:
         self.detected = detected[counts][np.argsort(-rows[counts, 5], kind="stable")]
 
     def f1_curve(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """Each distinct score as a threshold, falling, with its precision, recall and F1."""
+        """Return each distinct score, highest first, and the precision, recall and F1 there."""
         scores = self.detected["score"]
         last_of_its_score = np.flatnonzero(np.diff(scores, append=-np.inf))
         correct = np.cumsum(self.detected["correct"])[last_of_its_score]
@@ -86,7 +86,7 @@ class Matches:
         return float(thresholds[f1.argmax()]) if len(thresholds) else None
 
     def at(self, threshold: float) -> dict[str, float | None]:
-        """Over all classes together, in percent."""
+        """Return precision, recall and F1 over all classes together, in percent."""
         kept = self.detected["correct"][self.detected["score"] >= threshold]
         return {
             "threshold": threshold,
@@ -96,7 +96,7 @@ class Matches:
         }
 
     def evaluation(self) -> Any:
-        """COCOeval on the boxes that count. hotcoco's confusion matrix would count the others."""
+        """Run COCOeval without the ignored boxes, which hotcoco's confusion matrix would count."""
         true, detected = self.true, self.detected
         images = [{"id": number} for number in range(len(self.frames))]
         classes = [{"id": label, "name": str(label)} for label in range(len(self.classes))]
@@ -108,7 +108,7 @@ class Matches:
         return evaluation
 
     def ious(self) -> np.ndarray:
-        """Each detection's, with the nearest true box of its class."""
+        """Return each detection's highest IoU with a true box of its class."""
         ious = np.zeros(len(self.detected))
         by_frame = np.argsort(self.detected["frame"], kind="stable")
         ends = np.bincount(self.detected["frame"], minlength=len(self.frames)).cumsum()

@@ -46,7 +46,7 @@ def split_and_view(split: str, view: str) -> str:
 
 
 def model_name(model: str) -> str:
-    """Pages get shared, so a folder goes by its name alone, and an epoch by its run's too."""
+    """Leave out a folder's full path, since reports and model cards get shared."""
     path = Path(model)
     if not path.is_absolute():
         return model
@@ -60,26 +60,26 @@ def candidates_of(result: dict[str, Any]) -> str:
 
 
 def cut_off_causes(cut_off: int, looping: int) -> list[str]:
-    """A sentence for each cause that some of the cut-off outputs have."""
+    """Say how many outputs were cut off, for each cause that there is."""
     causes = {
-        "because the model was looping, which more training may end": looping,
-        "in a crowded frame, which --tiles eases": cut_off - looping,
+        "because the model was looping; more training may help": looping,
+        "because the frame was crowded; --tiles may help": cut_off - looping,
     }
     return [f"{n:,} reached the length limit {cause}" for cause, n in causes.items() if n]
 
 
 def leaks(results: dict[str, dict[str, Any]]) -> list[str]:
-    """A sentence for each of these figures that counts images on which its model was trained."""
+    """Return a sentence for each result that includes images from the model's training."""
     lines = []
     for name, result in results.items():
         if "trained_on" in result:
             count = f"{result['trained_on']:,} of its {result['images']:,} images"
-            lines.append(f"{name}: the model was trained on {count}, which flatters its mAP")
+            lines.append(f"{name}: the model was trained on {count}, so the mAP is too high")
     return lines
 
 
 class Experiment:
-    """Finished runs, as select_checkpoint.py groups them."""
+    """Finished runs that differ only in their seed."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self.runs = runs
@@ -91,7 +91,7 @@ class Experiment:
         self.checkpoints = [Path(find_checkpoint(str(run.folder))) for run in runs]
 
     def values(self, split: str, view: str, key: str = "mAP", kind: str = "paper") -> list[Any]:
-        """One figure for each seed, or None where the data has no such split or view."""
+        """Return the figure of each seed, or None if the data has no such split or view."""
         values = []
         for result in self.results:
             scores = result.get(split, {}).get(view)
@@ -108,7 +108,7 @@ class Experiment:
         return means
 
     def leaks(self) -> list[str]:
-        """Its runs share their data and starting weights, so the first speaks for all."""
+        """The runs share their data and starting weights, so only the first is checked."""
         first = self.results[0]
         figures: dict[str, Any] = {}
         for split in first["gap"]:
@@ -122,14 +122,14 @@ class Experiment:
 def stored_predictions(
     checkpoint: Path, dataset: Dataset, split: str, view: str
 ) -> list[sv.Detections]:
-    """For each of that view's frames, with the data set's labels."""
+    """Read a checkpoint's saved detections for each frame of a split and view."""
     file = checkpoint / "scores" / f"{split}-{view}.predictions.json"
     figures = read_json(file.with_name(f"{split}-{view}.json"))
     ids = figures.get("category_ids") or dataset.category_ids[split, view]
     frames = by_view(dataset.splits[split])[view]
     detections = read_predictions(file, frames, labels_of(dataset.classes, ids))
     if any(map(len, detections)) and figures["truth"] != truth_of(frames)["truth"]:
-        raise Problem(f"{file}: the images have other ids now, as when more have been added")
+        raise Problem(f"{file}: the images have other ids now; were more added since?")
     looping = set(figures.get("looping_ids", []))
     for frame, found in zip(frames, detections, strict=True):
         if frame.id in looping:  # it may have no box to carry the mark

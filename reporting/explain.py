@@ -24,23 +24,25 @@ FILES = [name + suffix for name in PICTURES for suffix in (".png", ".pdf")]
 WORST_FRAMES = 4
 SIZES = {"under 16": 0, "16 to 32": 16, "32 to 96": 32, "96 and over": 96}  # each one's least side
 ERRORS = {  # hotcoco's key -> ours, and what it means
-    "Cls": ("classification", "on an object, with another class"),
-    "Loc": ("localization", "its class, at an IoU of 0.1 to 0.5"),
-    "Both": ("both", "another class, at an IoU of 0.1 to 0.5"),
-    "Dupe": ("duplicate", "on an object that a better box found"),
-    "Bkg": ("background", "on nothing"),
-    "Miss": ("missed", "an object with no box on or near it"),
+    "Cls": ("classification", "the box fits an object, but has the wrong class"),
+    "Loc": ("localization", "the class is right, but the IoU is only 0.1 to 0.5"),
+    "Both": ("both", "the class is wrong, and the IoU is only 0.1 to 0.5"),
+    "Dupe": ("duplicate", "a box with a higher score already found the object"),
+    "Bkg": ("background", "the box overlaps no object"),
+    "Miss": ("missed", "no box is on or near the object"),
 }
 
 
 def check_folder(folder: Path, inputs: Iterable[Path]) -> None:
-    """It may replace an earlier page and its pictures, and nothing else."""
+    """Refuse a folder in which anything but an earlier error page would be replaced."""
     folder = folder.resolve()
     if folder.exists() and not folder.is_dir():
         raise Problem(f"{folder}: it is a file; give --explain a folder")
     there = [name for name in (PAGE, *FILES) if (folder / name).exists()]
     if there and not (PAGE in there and read_text(folder / PAGE, "replace").startswith(HEADING)):
-        raise Problem(f"{folder}: it has a {there[0]} of your own; give --explain another folder")
+        raise Problem(
+            f"{folder}: it holds a file of your own, {there[0]}; give --explain another folder"
+        )
     inputs = list(inputs)
     for name in there:
         refuse_to_overwrite(folder / name, inputs)
@@ -51,7 +53,7 @@ def error_table(tide: dict[str, Any]) -> Table:
     for key, (name, meaning) in ERRORS.items():
         cost = 100 * max(0.0, tide["delta_ap"][key])
         rows.append([f"{name}: {meaning}", tide["counts"][key], cost])
-    return Table(["error", "count", "mAP50 that it costs"], rows)
+    return Table(["error", "count", "mAP50 gained by fixing it"], rows)
 
 
 def class_table(matches: Matches, curves: np.ndarray, threshold: float) -> Table:
@@ -69,7 +71,7 @@ def class_table(matches: Matches, curves: np.ndarray, threshold: float) -> Table
 
 
 def recall_table(views: Sequence[Matches], threshold: float) -> Table:
-    """A column for each view. Crowdedness is in quarters of the true boxes, of all views."""
+    """Each view has its columns. The object counts are split at their quartiles."""
     found, sides, neighbours, names = [], [], [], []
     for matches in views:
         frames = matches.true["frame"]
@@ -136,7 +138,7 @@ def worst_frames(matches: Matches, threshold: float, path: Path) -> list[str]:
 def write_page(
     folder: Path, title: str, views: Sequence[Matches], threshold: float | None = None
 ) -> dict[str, Any]:
-    """On the first of `views`, by default at its best threshold. Returns what `--json` adds."""
+    """Write the page for the first of `views`, and return the keys that `--json` adds."""
     title = " ".join(title.split())
     heading = f"{HEADING} {escape_markdown(title)}"
     write_text(folder / PAGE, heading)  # first, since it marks the pictures as ours
@@ -150,11 +152,11 @@ def write_page(
     curves = evaluation.eval["precision"][0, :, :, 0, 0].T  # [classes, recalls]
     page = [
         heading,
-        f"{len(matches.frames):,} images, {len(matches.true):,} true boxes and "
+        f"There are {len(matches.frames):,} images, {len(matches.true):,} true boxes and "
         f"{len(matches.detected):,} detections. mAP50 is {100 * tide['ap_base']:.2f}. "
         "Figures are in percent, at an IoU of 0.5, with boxes ranked by confidence.",
         "## Errors",
-        "TIDE's six kinds (Bolya et al., 2020), at any score. Costs do not add up.",
+        "These are the six kinds of TIDE (Bolya et al., 2020), counted over boxes of any score.",
         error_table(tide).markdown(),
     ]
     best = matches.best_threshold()
@@ -165,10 +167,10 @@ def write_page(
         error_plots.reliability(matches, title, reliability)
         page += [
             "## The threshold",
-            f"On these images F1 is best, {matches.at(best)['f1']:.2f}, at "
+            f"On these images the best F1 is {matches.at(best)['f1']:.2f}, at a threshold of "
             f"**{rounded_down(best)}**. The tables below use {rounded_down(threshold)}.",
             f"![Precision and recall]({precision_recall.name})",
-            "Where scores are the IoU to expect, they lie on the diagonal.",
+            "A score that predicts its box's IoU well lies on the diagonal.",
             f"![Scores against IoU]({reliability.name})",
         ]
     matrix = evaluation.confusion_matrix(max_det=MAX_BOXES, min_score=threshold)["matrix"]
@@ -177,7 +179,7 @@ def write_page(
         "## By class",
         class_table(matches, curves, threshold).markdown(),
         f"![The confusion matrix]({confusion.name})",
-        "## Recall by size and crowdedness",
+        "## Recall by box size and by number of objects",
         recall_table(views, threshold).markdown(),
         *cut_off_outputs(matches),
         "## The worst frames",
@@ -189,7 +191,7 @@ def write_page(
 
 
 def write_runs_page(run: Run, epoch: int, dataset: Dataset) -> None:
-    """From the validation predictions that the epoch has stored."""
+    """Write a run's page from the validation predictions that the epoch has stored."""
     views = []
     for view, frames in by_view(dataset.splits["val"]).items():
         detections = stored_predictions(run.checkpoint(epoch), dataset, "val", view)

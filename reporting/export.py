@@ -31,8 +31,8 @@ def numbered(classes: Sequence[str]) -> Categories:
 
 
 def as_coco(frames: Sequence[Frame], ids: Categories) -> dict[str, Any]:
-    """In the pixels of the files, and with their paths below the folder that they share.
-    `ids` has each label's, in order."""
+    """Boxes are in the pixels of the image files, and paths are relative to the folder that the
+    images share. `ids` holds each class's category id, in the order of the labels."""
     shared = len(os.path.commonprefix([frame.parts[:-1] for frame in frames]))
     image_ids = [frame.id for frame in frames]
     if len({each for each in image_ids if isinstance(each, int)}) < len(frames):
@@ -64,7 +64,8 @@ def as_coco(frames: Sequence[Frame], ids: Categories) -> dict[str, Any]:
 
 
 def shared_ids(dataset: Dataset) -> Categories:
-    """Other detectors need the same ids in every split. They are the data's own, if those are."""
+    """Other detectors need the same category ids in every split. Keep the data's own if they
+    are."""
     own = {}
     for name in dataset.classes:
         ids = {part[name] for part in dataset.category_ids.values() if name in part}
@@ -74,7 +75,7 @@ def shared_ids(dataset: Dataset) -> Categories:
 
 
 def write_dataset(dataset: Dataset, out: Path) -> None:
-    """OUT/SPLIT/VIEW has copies of the images, and annotations.json. It appears whole or not."""
+    """Write copies of the images and an annotations.json into each OUT/SPLIT/VIEW, atomically."""
     with atomic_write(out.resolve()) as scratch:
         write_text(scratch / EXPORT_MARK, MARK)
         for split, frames in dataset.splits.items():
@@ -97,7 +98,7 @@ def copy(frame: Frame, path: Path) -> None:
 
 
 class Export:
-    """detect.py's. Upright copies go into `images/` as they come, and labels follow at the end."""
+    """detect.py's --export. Each image is copied upright as it comes, and the labels come last."""
 
     def __init__(self, folder: Path, kind: str) -> None:
         self.folder = folder
@@ -122,7 +123,7 @@ class Export:
         self.found[f"{stem}{suffix}"] = found.select(has_area(found.xyxy)), image.size
 
     def finish(self, classes: Sequence[str] | None) -> None:
-        """With no `classes`, they are the names that the model gave."""
+        """Without `classes`, the classes are the names that the model wrote."""
         names = {}
         for file, (found, _) in self.found.items():
             names[file] = list(map(str, found.data.get("class_name", [])))

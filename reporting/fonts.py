@@ -11,7 +11,7 @@ Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 @cache
 def font_file(letters: frozenset[str]) -> str | None:
-    """The first that has them all: matplotlib's own DejaVu Sans, or one of the system's."""
+    """Find a font with all these letters: matplotlib's DejaVu Sans, or else one of the system's."""
     from matplotlib import font_manager  # takes a second, and Latin names do without it
 
     files = [str(font_manager.findfont("DejaVu Sans"))]
@@ -24,7 +24,7 @@ def font_file(letters: frozenset[str]) -> str | None:
         if font.scalable and all(font.get_char_index(ord(letter)) for letter in letters):
             return file
     shown = ascii("".join(sorted(letters)))
-    say(f"note: no font here has {shown}, so pictures spell it so; install one, such as Noto")
+    say(f"note: no installed font has {shown}, so pictures show these codes; try installing Noto")
     return None
 
 
@@ -48,7 +48,7 @@ def load_font(file: str | None, size: int) -> Font:
 
 
 def for_plots(text: str) -> str:
-    """The same for matplotlib, which falls back on each font in its list of families."""
+    """Make a text drawable by matplotlib, which tries each font in its list of families."""
     from matplotlib import font_manager, rcParams
 
     text, _ = drawable(text, 14)

@@ -16,7 +16,8 @@ def flags_of(experiment: Experiment) -> dict[str, Any]:
 
 
 def commonest_flags(experiments: Sequence[Experiment]) -> dict[str, Any]:
-    """Of the untagged experiments, if there are any. On a tie, the fewest flags win."""
+    """Return the set of flags that most experiments have. Untagged ones come first, and on a tie
+    the smaller set wins."""
     sets = [flags_of(experiment) for experiment in experiments]
     return max(sets, key=lambda flags: ("tag" not in flags, sets.count(flags), -len(flags)))
 
@@ -27,7 +28,7 @@ def changes_from(shared: dict[str, Any], experiment: Experiment) -> dict[str, An
 
 
 def name_of(experiment: Experiment, changes: dict[str, Any]) -> str:
-    """`both`, or `both, t1=0.2, t2=0.5`."""
+    """Return a name such as `both` or `both, t1=0.2, t2=0.5`."""
     zero_shot = experiment.settings["epochs"] == 0
     words = ["zero-shot" if zero_shot else experiment.method]
     for key, value in changes.items():
@@ -37,7 +38,7 @@ def name_of(experiment: Experiment, changes: dict[str, Any]) -> str:
 
 
 def differences(ours: Experiment, theirs: Experiment) -> list[str]:
-    """All that makes them two experiments, such as `method: baseline → cpa`."""
+    """List everything in which two experiments differ, such as `method: baseline → cpa`."""
 
     def facts(experiment: Experiment) -> dict[str, Any]:
         settings = defining_settings(experiment.settings)
@@ -52,8 +53,8 @@ def differences(ours: Experiment, theirs: Experiment) -> list[str]:
 
 
 class Study:
-    """Experiments are named by how they differ from the commonest flags. The main ones do not,
-    and come first."""
+    """Each experiment is named by how it differs from the commonest flags. The main experiments
+    have just those flags, and are listed first."""
 
     def __init__(self, experiments: Sequence[Experiment]) -> None:
         trained = [each for each in experiments if each.settings["epochs"]] or experiments
@@ -87,7 +88,7 @@ class Study:
         self.truth: dict[str, set[Any]] = {}  # each split's hashes, set by report.py
 
     def find(self, name: str | None) -> Experiment | None:
-        """By its name in the tables, or by the folder of one of its runs."""
+        """Find an experiment by its name in the tables, or by the folder of one of its runs."""
         for experiment in self.experiments:
             folders = [run.folder.name for run in experiment.runs]
             if name and (name == self.names[experiment] or Path(name).name in folders):
@@ -95,6 +96,6 @@ class Study:
         return None
 
     def neighbour_of(self, experiment: Experiment) -> Experiment | None:
-        """Of those listed before it, the first that differs from it in the fewest settings."""
+        """Return the first one listed before it that differs in the fewest settings."""
         before = self.experiments[: self.experiments.index(experiment)]
         return min(before, key=lambda other: len(differences(experiment, other)), default=None)

@@ -13,7 +13,7 @@ from runtime.run_folder import Run
 
 # Microsoft's own weights, under any of their names on the hub.
 FLORENCE_2 = r"(microsoft|florence-community)/Florence-2-(base|large)(-ft)?"
-USE = """With CrossVL, which gives each box a score, and the boxes that the figures above are for:
+USE = """CrossVL gives the boxes that the figures above are for, each with a score:
 
 ```python
 from crossvl.decode import Detector  # in a clone: from decode import Detector
@@ -22,7 +22,7 @@ detector = Detector.from_pretrained("THIS_FOLDER")
 detections = detector(["street.jpg"])[0]
 ```
 
-With transformers alone, which has no scores, NMS, tiles or limit to the class names:
+Plain transformers runs it too, without scores, NMS, tiles or a limit on the class names:
 
 ```python
 from PIL import Image
@@ -35,7 +35,7 @@ tokens = model.generate(**processor(text="<OD>", images=image, return_tensors="p
 text = processor.batch_decode(tokens, skip_special_tokens=False)[0]
 print(processor.post_process_generation(text, task="<OD>", image_size=image.size))
 ```"""
-USE_A_FORK = """A fork trained it, and unmodified Florence-2 gives other boxes. In its clone:
+USE_A_FORK = """A fork trained this model, and it needs that fork's code. In the fork's clone:
 
 ```python
 from evaluate import load_detector
@@ -58,12 +58,12 @@ def figures(checkpoint: Path) -> str:
     if not rows:
         return "It has not been scored."
     header = ["", "images", "paper mAP", "paper mAP50", "scored mAP", "scored mAP50"]
-    legend = "In percent. `paper` gives every box the same score, and `scored` ranks by confidence."
+    legend = "`paper` mAP gives every box the same score, and `scored` mAP ranks by confidence."
     return "\n\n".join([Table(header, rows).markdown(), legend, *notes])
 
 
 def base_model(model: str) -> tuple[list[str], str]:
-    """Its lines of the hub's metadata, and a sentence on its licence."""
+    """Return the base model's lines of hub metadata, and a sentence on its licence."""
     if model == "tiny":
         return [], "none applies, since the tiny model has no pretrained weights"
     metadata = [] if Path(model).is_absolute() else [f"base_model: {json.dumps(model)}"]
@@ -73,7 +73,7 @@ def base_model(model: str) -> tuple[list[str], str]:
 
 
 def write(run: Run, epoch: int) -> None:
-    """Cards get shared, so folders go by their names alone."""
+    """Cards get shared, so they give the names of folders and not their paths."""
     config = run.config()
     settings = config["settings"]
     changed = non_default_settings(settings)
@@ -87,7 +87,7 @@ def write(run: Run, epoch: int) -> None:
         "Its licence": licence,
         "Recipe": settings.get("recipe", "paper"),
         "Training": f"method {settings['method']}, seed {settings['seed']}, epoch {epoch} of "
-        f"{settings['epochs']}, {config['steps']:,} steps in all at a rate of {settings['lr']:g}",
+        f"{settings['epochs']}, {config['steps']:,} steps at a learning rate of {settings['lr']:g}",
         "Input": f"{settings['image_size']} px, with --tiles {settings['tiles']}",
         "Other settings": ", ".join(f"{key}={value}" for key, value in changed.items()) or "none",
     }

@@ -1,4 +1,4 @@
-"""One study's part of report.md, section by section."""
+"""The sections of report.md."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,24 +20,25 @@ from runtime.run_folder import Run
 
 MOST_PLOTTED = 4  # experiments whose routing or boxes are drawn
 NOT_COMPARABLE = (
-    "Columns marked *the paper's* are cited from Liu and Luo (CVPR 2026), and are no pass mark for "
-    "ours. Our default image size, our greedy and constrained decoding, our exact loss and our "
-    "evaluation code all differ from theirs. MAVREC's test boxes are declared at 600×337, so its "
-    "small and medium classes need not be validation's."
+    "Columns marked *the paper's* are cited from Liu and Luo (CVPR 2026), and ours need not match "
+    "them: the default image size, the decoding, the exact loss and the evaluation code all "
+    "differ. MAVREC's test boxes are given for images of 600×337, so *small* and *medium* may mean "
+    "other objects there than on validation."
 )
 NEIGHBOURS = (
-    "Each experiment is set against its nearest neighbour: of those listed before it, the first "
-    "that differs from it in the fewest settings. `report.py --against NAME` chooses another."
+    "Each experiment is compared with its nearest neighbour, which is the first one listed before "
+    "it that differs in the fewest settings. `report.py --against NAME` chooses another."
 )
 INTERVALS = (
-    "The first 95% interval and p are Welch's t-test over seeds: would other seeds agree? The "
-    "second is a paired bootstrap of these very runs over frames, or over whole clips where there "
-    "are clips: would other footage agree?"
+    "The first 95% interval and p come from Welch's t-test over seeds, and need two seeds on each "
+    "side. The second comes from a paired bootstrap over frames, or over whole clips if there are "
+    "any, and shows whether these same runs would rank alike on other images."
 )
 ROUTING = (
-    "On validation, in each view: each pathway's mean gate weight, and Pearson's r between "
-    "the object count and its complexity score or gate weight. At a dash, r is undefined. The text "
-    "statistics have read the true boxes, so *controlling for the text* fixes them at their mean."
+    "This gives each pathway's mean gate weight on validation, and Pearson's r between the number "
+    "of objects and the pathway's complexity score or gate weight. A dash means that the value is "
+    "constant, so r is undefined. CPA's text statistics come from a decoder that has read the true "
+    "boxes, so *controlling for the text* replaces them with their mean."
 )
 ALONE = (
     "These `scored` figures are for the same true boxes and classes. No run of train.py in this "
@@ -80,7 +81,8 @@ def detectors_alone(detectors: Detectors, studies: Sequence[Study], folder: Path
 
 
 class StudyPage:
-    """Its pictures and tables go into `folder`, with `prefix` before their names."""
+    """The part for one data set. Its files go into `folder`, and their names start with
+    `prefix`."""
 
     def __init__(self, study: Study, folder: Path, prefix: str, left_out: list[str]) -> None:
         self.study = study
@@ -96,7 +98,7 @@ class StudyPage:
             save_table(table, self.study.label, self.folder / f"{self.prefix}{name}")
 
     def picture(self, name: str, caption: str) -> Path:
-        """Returns where to save it."""
+        """Add a picture to the page, and return the path at which to save it."""
         self.paragraphs += [caption, f"![{name}]({self.folder.name}/{self.prefix}{name}.png)"]
         return self.folder / f"{self.prefix}{name}.png"
 
@@ -109,7 +111,7 @@ class StudyPage:
         listed = ", ".join(f"{key}={value}" for key, value in shared.items())
         self.paragraphs.append("## " + escape_markdown(title))
         self.paragraphs.append(
-            escape_markdown(f"Settings, unless a name says otherwise: {listed}.")
+            escape_markdown(f"Unless its name says otherwise, a run has {listed}.")
         )
         for experiment in study.experiments:
             for leak in experiment.leaks():
@@ -118,8 +120,8 @@ class StudyPage:
         hashes = {run.config()["code_hash"] for each in study.experiments for run in each.runs}
         if len(hashes) > 1:
             self.paragraphs.append(
-                "These runs were not all trained by the same code. Untagged ones are averaged only "
-                'if they were, or if you put the same `"code_hash"` into each config.json.'
+                "These runs were not all trained by the same code. Runs without a tag are averaged "
+                "only if the `code_hash` in their config.json is the same."
             )
 
     def add_main_tables(self) -> None:
@@ -151,8 +153,9 @@ class StudyPage:
         caption = "The gap is the mAP of the ground view minus that of the aerial view."
         self.table("gap", "The ground–aerial gap", caption, results.gaps(study))
 
-        caption = f"This is the {study.held_out} mAP of each seed, on {self.view}."
-        self.table("stability", "Stability", caption, results.stability(study))
+        caption = "Validation mAP selects one epoch of each run, and only that epoch is tested. "
+        caption += "Rare classes are those with under 10 validation boxes."
+        self.table("selection", "Each seed", caption, results.selection(study))
         by_seed = {}
         for experiment in study.shown:
             by_seed[study.names[experiment]] = experiment.values(study.held_out, study.view)
@@ -160,9 +163,6 @@ class StudyPage:
         path = self.picture("seeds", "Each dot is a seed, and the line is their mean.")
         plots.seeds(by_seed, title, path)
 
-        caption = "Validation mAP selects one epoch, and only that epoch is tested. The last "
-        caption += "column is the epoch that would be selected if rare classes were left out."
-        self.table("selection", "Selection", caption, results.selection(study))
         caption = f"This is the {study.held_out} AP on {self.view}, with equal scores."
         self.table("classes", "AP by class", caption, results.per_class(study))
         caption = f"These `scored` figures, for {self.view}, are the ones to compare with other "

@@ -39,7 +39,7 @@ def annotate(image: Image.Image, found: sv.Detections, labels: Sequence[str] | N
 
 
 def label_area(image: Image.Image, label: str, box: list[float], size: int) -> list[float]:
-    """Above the box, but inside the picture."""
+    """Place a label above its box, but inside the picture."""
     text, font = drawable(label, size)
     _, _, width, height = font.getbbox(text)
     x, y = max(0, min(box[0], image.width - width - 2)), max(0, box[1] - height - 2)
@@ -89,7 +89,7 @@ def grid(rows: Sequence[Sequence[Image.Image]], gap: int = 6) -> Image.Image:
 
 
 def with_key(picture: Image.Image, colours: Mapping[str, Any]) -> Image.Image:
-    """Below it, what each colour means."""
+    """Add a legend of the colours below the picture."""
     across = max(1, picture.width // 160)
     height = picture.height + 24 * math.ceil(len(colours) / across)
     page = Image.new("RGB", (picture.width, height), "white")
@@ -109,7 +109,7 @@ def sheet(
     classes: Sequence[str],
     label: str = "",
 ) -> Image.Image:
-    """A row for each view, ground on top, with the two frames of a pair in one column."""
+    """Draw a row for each view, with the ground on top and the frames of a pair in one column."""
     rows: dict[str, list[Image.Image]] = {}
     by_moment = sorted(zip(frames, detections, strict=True), key=lambda item: item[0].moment)
     for frame, found in by_moment:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from reporting.fonts import for_plots
-from reporting.routing_analysis import TEXTS, correlation
+from reporting.routing_analysis import correlation
 from runtime.files import atomic_write
 
 matplotlib.rcParams["text.parse_math"] = False  # names stay text
@@ -30,19 +30,19 @@ def canvas(title: str, rows: int, columns: int, **options: Any) -> tuple[Figure,
 
 
 def legend_below(axes: Any, columns: int = 3) -> None:
-    """Outside the axes, where it hides no curve."""
+    """Put the legend outside the axes, where it hides no curve."""
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.22), ncols=columns, **LEGEND)
 
 
 def save(figure: Figure, path: Path) -> None:
-    """As a PNG for the page, and beside it as a PDF for a paper."""
+    """Write a PNG for the page, and beside it a PDF for a paper."""
     for kind in ("png", "pdf"):
         with atomic_write(path.with_suffix(f".{kind}")) as scratch:
             figure.savefig(scratch, format=kind, dpi=100)
 
 
 def smooth(log: Log, key: str, view: str | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """Steps and values, as means over stretches of the run."""
+    """Return steps and values, each averaged over one stretch of the run."""
     steps, values = [], []
     for line in log:
         value = line.get(key, {}).get(view) if view else line.get(key)
@@ -59,37 +59,30 @@ def smooth(log: Log, key: str, view: str | None = None) -> tuple[np.ndarray, np.
 
 def training(logs: Mapping[str, Sequence[Log]], title: str, path: Path) -> None:
     """`logs` holds each experiment's logs, one for each seed."""
-    paired = [name for name, seeds in logs.items() if any(line.get("p_pair") for line in seeds[0])]
-    title = f"{title} Training, with a line for each seed"
-    figure, grid = canvas(title, 2, 2) if paired else canvas(title, 1, 3)
-    loss, validation, accuracy = grid.flat[:3]
+    figure, grid = canvas(f"{title} Training, with a line for each seed", 1, 3)
+    loss, validation, accuracy = grid[0]
     lines = []
-    for number, (name, seeds) in enumerate(logs.items()):
+    for number, seeds in enumerate(logs.values()):
         style = {"color": f"C{number}", "linewidth": 1}
         for log in seeds:
             (curve,) = loss.plot(*smooth(log, "detection"), **style)
             watched = [line["watch"] for line in log if "watch" in line]
-            steps = [watch["after_step"] for watch in watched]
-            validation.plot(steps, [watch["val_loss"] for watch in watched], marker=".", **style)
+            epochs = [watch["epoch"] for watch in watched]
+            validation.plot(epochs, [watch["val_loss"] for watch in watched], marker=".", **style)
             first_view = [next(iter(watch["mAP"].values()), None) for watch in watched]
-            accuracy.plot([watch["epoch"] for watch in watched], first_view, marker=".", **style)
+            accuracy.plot(epochs, first_view, marker=".", **style)
         lines.append(curve)
-        if name in paired:
-            pairs = grid[1, 1]
-            pairs.plot(*smooth(seeds[0], "p_pair"), **style)
-            pairs.plot(*smooth(seeds[0], "pair_share"), "ox"[number % 2], markersize=3, **style)
-            pairs.set(xlabel="step", title="p_pair (line), share of pairs (marks)")
 
-    loss.set(xlabel="step", title="detection loss")
-    validation.set(xlabel="step", title="validation loss (watched subset)")
-    accuracy.set(xlabel="epoch", title="validation mAP (watched subset)")
-    accuracy.xaxis.set_major_locator(MaxNLocator(integer=True))
+    loss.set(xlabel="step", title="training loss")
+    for axes, name in ((validation, "validation loss"), (accuracy, "validation mAP")):
+        axes.set(xlabel="epoch", title=name)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(lines, map(for_plots, logs), loc="outside lower center", ncols=4, **LEGEND)
     save(figure, path)
 
 
 def seeds(values: Mapping[str, Sequence[float | None]], title: str, path: Path) -> None:
-    """The paper's Figure 3."""
+    """Draw a dot for each seed, as the paper's Figure 3 does."""
     figure, grid = canvas(title, 1, 1)
     axes = grid[0, 0]
     for place, by_seed in enumerate(values.values()):
@@ -132,23 +125,21 @@ def routing_over_training(
 
 def routing_by_count(analysis: dict[str, Any], title: str, path: Path) -> None:
     views = sorted(set(analysis["view"]))
-    figure, grid = canvas(title, len(views), 2 * len(TEXTS), sharey=True)
-    for row, view in enumerate(views):
-        for column, text in enumerate(TEXTS):
-            scores, weights = grid[row, column], grid[row, len(TEXTS) + column]
-            scatter_by_count(scores, analysis, text, "complexity", view)
-            scores.set(title=f"complexity score\n{TEXTS[text]}")
-            scatter_by_count(weights, analysis, text, "weights", view)
-            weights.set(title=f"gate weight\n{TEXTS[text]}")
+    figure, grid = canvas(title, len(views), 2, sharey=True)
+    for view, (scores, weights) in zip(views, grid, strict=True):
+        scatter_by_count(scores, analysis, "complexity", view)
+        scores.set(title="complexity score")
+        scatter_by_count(weights, analysis, "weights", view)
+        weights.set(title="gate weight")
     save(figure, path)
 
 
-def scatter_by_count(axes: Any, analysis: dict[str, Any], text: str, key: str, view: str) -> None:
+def scatter_by_count(axes: Any, analysis: dict[str, Any], key: str, view: str) -> None:
     in_view = np.array(analysis["view"]) == view
     objects = np.array(analysis["objects"])[in_view]
-    values = np.array(analysis[text][key])[in_view]
+    values = np.array(analysis["as trained"][key])[in_view]
     for number, pathway in enumerate(analysis["pathways"]):
-        r = correlation(analysis, text, key, number, view)
+        r = correlation(analysis, "as trained", key, number, view)
         label = f"{pathway}: r is undefined" if r is None else f"{pathway}: r = {r:+.2f}"
         nudge = 0.12 * (number - 1)  # so that the pathways do not hide each other
         axes.scatter(objects + nudge, values[:, number], s=8, alpha=0.6, label=label)

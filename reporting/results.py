@@ -1,4 +1,4 @@
-"""A study -> the report's tables. A row is a dict from headings to cells."""
+"""The report's tables. A row is a dict from headings to cells."""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ SCORED = ("mAP", "mAP50", "mAP75")
 
 
 def cited(study: Study, name: str, split: str, what: str, figures: dict[str, Any]) -> Row:
-    """The paper's figure, which means something only beside MAVREC's."""
+    """Return the paper's figure as a cell, but only beside figures that are for MAVREC too."""
     if not study.mavrec:
         return {}
     on_val, on_test = figures.get(name, (None, None))
@@ -73,7 +73,7 @@ def other_detectors(detectors: Detectors) -> Table:
 
 
 def split_scored_on(study: Study, result: dict[str, Any]) -> str | None:
-    """The split on whose frames a predictions file was scored, if the study's tables show them."""
+    """Return the study's split that has this result's true boxes and classes, if any has."""
     for split, hashes in study.truth.items():
         if (result["truth"], result["labels"]) in hashes:
             return split
@@ -96,23 +96,6 @@ def gaps(study: Study) -> Table:
     return Table.of(rows)
 
 
-def stability(study: Study) -> Table:
-    seeds = sorted({seed for experiment in study.experiments for seed in experiment.seeds})
-    rows = []
-    for experiment in study.experiments:
-        row: Row = {"": study.names[experiment]}
-        scores = experiment.values(study.held_out, study.view)
-        by_seed = dict(zip(experiment.seeds, scores, strict=True))
-        for seed in seeds:
-            row[f"seed {seed}"] = by_seed.get(seed)
-        row[f"{study.held_out} mAP"] = Mean.of(scores)
-        if study.held_out == "test":
-            pairs = zip(experiment.values("val", study.view), scores, strict=True)
-            row["val minus test"] = Mean.of([val - test for val, test in pairs if test is not None])
-        rows.append(row)
-    return Table.of(rows)
-
-
 def selection(study: Study) -> Table:
     rows = []
     for experiment in study.experiments:
@@ -122,9 +105,12 @@ def selection(study: Study) -> Table:
             row["val mAP by epoch"] = candidates_of(result)
             row["selected"] = result["epoch"]
             row[f"{study.held_out} mAP"] = score
+            if study.held_out == "test":
+                on_val = result["candidates"][str(result["epoch"])]
+                row["val minus test"] = None if None in (on_val, score) else on_val - score
             common = result.get("common", {"candidates": {}})
             has_common_classes = any(value is not None for value in common["candidates"].values())
-            row["would select"] = common["epoch"] if has_common_classes else None
+            row["selected without rare classes"] = common["epoch"] if has_common_classes else None
             rows.append(row)
     return Table.of(rows)
 
@@ -148,8 +134,8 @@ def vision_only() -> Table:
 
 
 def routing(analyses: dict[str, dict[int, dict[str, Any]]]) -> Table:
-    """Seeds stay apart: which pathway wins is a matter of the seed, and a mean would hide it.
-    So do views: they differ in their object counts, which can reverse the sign of a pooled r."""
+    """Seeds are not averaged, since each may favour another pathway. Views are not pooled, since
+    they differ in their object counts, which can reverse the sign of r."""
     rows = []
     for name, by_seed in analyses.items():
         for seed, analysis in by_seed.items():

@@ -38,8 +38,8 @@ def stored(run: Run) -> dict[str, Any] | None:
 
 @torch.no_grad()
 def measure(cpa: Any, frames: Sequence[Frame], passes: Iterable[object]) -> dict[str, Any]:
-    """For each frame: its view, its object count, and under each of TEXTS its complexity scores
-    and gate weights [P]. Each step through `passes` must run the network on the next frames."""
+    """Return each frame's view and object count, and its complexity scores and gate weights under
+    each of TEXTS. Each step through `passes` must run the network on the next frames."""
     calls = []  # the arguments of CPA.route
 
     def route(plain: Callable[..., Any], *arguments: Any) -> Any:
@@ -72,10 +72,10 @@ def measure(cpa: Any, frames: Sequence[Frame], passes: Iterable[object]) -> dict
 def analyse(
     run: Run, dataset: Dataset, batch_loader: Callable[..., Any], device: torch.device
 ) -> dict[str, Any]:
-    """A run's routing on validation. `batch_loader` is data.py's BatchLoader.
+    """Measure a run's routing on validation. `batch_loader` is data.py's BatchLoader.
 
-    It is stored with the run, since a later cpa.py may route otherwise. One that is measured by
-    other code than the run's says so, and is not stored.
+    The result is stored with the run, since a later cpa.py may route differently. If the code has
+    already changed, the result is marked and is not stored.
     """
     config = Config.of_checkpoint(run.config()["settings"])
     net = CrossVL.load(run.folder, device)
@@ -87,7 +87,7 @@ def analyse(
 
     result = measure(net.cpa, frames, (net(batch.to(device)) for batch in batches))
     if math.isnan(result["as trained"]["aligned_spread"]):  # as are layers that a checkpoint lacks
-        raise Problem(f"{run.folder}: its CPA has other layers than today's cpa.py")
+        raise Problem(f"{run.folder}: its CPA has different layers from those in cpa.py")
     if run.config()["code_hash"].endswith(CODE_HASH):
         write_json(analysis_file(run), result, indent=None)
     else:
@@ -98,7 +98,7 @@ def analyse(
 def correlation(
     result: dict[str, Any], text: str, key: str, pathway: int, view: str
 ) -> float | None:
-    """Pearson's r with the object count, in one view. A near constant has none."""
+    """Return Pearson's r with the object count in one view, or None for a near constant."""
     rows = np.array(result["view"]) == view
     objects = np.array(result["objects"])[rows]
     values = np.array(result[text][key])[rows, pathway]

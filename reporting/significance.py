@@ -29,7 +29,7 @@ class Comparison:
 
 
 def compare(experiment: Experiment, other: Experiment, study: Study) -> Comparison:
-    """With Welch's t-test over seeds."""
+    """Measure the gain, and test it over seeds with Welch's t-test."""
     ours = np.array(experiment.values(study.held_out, study.view), dtype=float)
     theirs = np.array(other.values(study.held_out, study.view), dtype=float)
     comparison = Comparison(experiment, other, float(ours.mean() - theirs.mean()))
@@ -90,15 +90,17 @@ def as_table(comparisons: list[Comparison], study: Study) -> Table:
 
 
 def verdict(comparison: Comparison, study: Study) -> str:
-    """What the two intervals support, in a sentence."""
-    clauses, is_real = [], True
+    """Say what the two intervals support."""
     intervals = {"seeds": comparison.over_seeds, comparison.unit: comparison.over_frames}
+    findings = {}
     for unit, interval in intervals.items():
-        includes_zero = interval is None or interval[0] <= 0 <= interval[1]
-        verb = "includes 0" if includes_zero else "excludes 0"
-        clauses.append(f"over {unit} {verb if interval else 'is unknown'}")
-        is_real = is_real and not includes_zero
+        if interval is None:
+            findings[unit] = "cannot be computed"
+        else:
+            findings[unit] = "includes 0" if interval[0] <= 0 <= interval[1] else "excludes 0"
+    is_real = set(findings.values()) == {"excludes 0"}
     ours, theirs = study.names[comparison.experiment], study.names[comparison.other]
     gain = f"{ours} against {theirs}: {comparison.gain:+.2f} mAP"
     conclusion = "likely real" if is_real else "not shown to be real"
+    clauses = [f"over {unit} {finding}" for unit, finding in findings.items()]
     return f"{gain} is {conclusion}. The interval {', and the one '.join(clauses)}."

@@ -17,7 +17,7 @@ LATEX_ESCAPES = str.maketrans({
     "[": "{[}", "]": "{]}", "{": r"\{", "}": r"\}",
     "&": r"\&", "%": r"\%", "$": r"\$", "#": r"\#", "_": r"\_",
 })  # fmt: skip
-PAGE_WIDTH = 72  # characters of a table, with two between columns, in 345 pt at a size of 10
+SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
 # An underscore inside a word means nothing to Markdown.
 MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|$&~]|(?<![^\W_])_|_(?![^\W_])")
 
@@ -29,7 +29,7 @@ def text(cell: Any) -> str:
 
 
 def escape_markdown(words: str) -> str:
-    """Class and run names stay text."""
+    """Keep Markdown from reading the signs in a class's or a run's name."""
     return MARKDOWN_SIGNS.sub(r"\\\g<0>", words)
 
 
@@ -41,7 +41,7 @@ def escape_formula(cell: Any) -> Any:
 
 
 def best_rows(cells: Sequence[Any]) -> list[int]:
-    """Those with the highest figure, if there are several to compare."""
+    """Return the rows with the highest figure, if there are several to compare."""
     values = [cell.mean if isinstance(cell, Mean) else cell for cell in cells]
     known = [value for value in values if value is not None]
     return [row for row, value in enumerate(values) if len(known) > 1 and value == max(known)]
@@ -55,7 +55,7 @@ class Table:
 
     @classmethod
     def of(cls, rows: Sequence[dict[str, Any]]) -> "Table":
-        """From rows that hold their cells under headings. The first row has every heading."""
+        """Make a table from dicts of heading to cell. The first must have every heading."""
         header = list(rows[0]) if rows else []
         return cls(header, [list(map(row.get, header)) for row in rows])
 
@@ -67,27 +67,22 @@ class Table:
         return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
     def latex(self) -> str:
-        """Needs booktabs. One that is wider than a page is scaled down, which needs graphicx."""
+        """The table needs booktabs and graphicx. It shrinks if it is wider than the line."""
         columns: list[list[str]] = []
-        width = 0
         for heading, *cells in zip(self.header, *self.rows, strict=True):
             if columns and self.for_paper and heading not in self.for_paper:
                 continue
-            texts = [text(cell) for cell in (heading, *cells)]
-            width += max(map(len, texts)) + 2
-            texts = [each.translate(LATEX_ESCAPES) for each in texts]
+            texts = [text(cell).translate(LATEX_ESCAPES) for cell in (heading, *cells)]
             for row in best_rows(cells) if heading in self.for_paper else []:
                 texts[1 + row] = rf"\textbf{{{texts[1 + row]}}}"
             columns.append(texts)
         head, *body = (" & ".join(row) + r" \\" for row in zip(*columns, strict=True))
         begin = r"\begin{tabular}{l" + "r" * (len(columns) - 1) + "}"
         lines = [begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
-        if width > PAGE_WIDTH:
-            lines = [r"\resizebox{\linewidth}{!}{%", *lines, "}"]
-        return "\n".join(lines) + "\n"
+        return "\n".join([SHRINK_TO_FIT, *lines]) + "}\n"
 
     def csv(self) -> str:
-        """Numbers at full precision, and a deviation in a column of its own."""
+        """Numbers have full precision, and each deviation has a column of its own."""
         columns: list[list[Any]] = []
         for heading, *cells in zip(self.header, *self.rows, strict=True):
             means = [cell.mean if isinstance(cell, Mean) else cell for cell in cells]

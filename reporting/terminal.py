@@ -6,15 +6,22 @@ import torch
 
 from reporting import diagnosis
 from reporting.errors import rounded_down
-from reporting.experiments import FIGURES, KINDS, cut_off_causes, leaks, split_and_view
+from reporting.experiments import (
+    FIGURES,
+    KINDS,
+    candidates_of,
+    cut_off_causes,
+    leaks,
+    split_and_view,
+)
 from runtime.cli import first_few, say, table, two_decimals
 from runtime.files import read_json
 from runtime.parallel import WORLD_SIZE
 from runtime.run_folder import Run
 
-LEGEND = "paper: every box gets the same score, as in the paper. scored: ranked by confidence."
-ENOUGH_REACH = 2e-3  # rate x steps; a fifth of the paper's
-ENOUGH_REACH_FROM_SCRATCH = 0.4  # and of the demo's
+LEGEND = "`paper` gives every box the same score, as the paper does; `scored` ranks by confidence."
+ENOUGH_REACH = 2e-3  # the learning rate times the steps; this is a fifth of the paper's
+ENOUGH_REACH_FROM_SCRATCH = 0.4  # the tiny model has more to learn
 
 Results = dict[str, dict[str, Any]]  # evaluate.py's figures, under a name for each row
 
@@ -27,10 +34,8 @@ def say_plan(run: Run, passes: int, notes: list[str], device: torch.device) -> N
         f"{settings['method']}, seed {settings['seed']}: {settings['model']} "
         f"on {WORLD_SIZE} x {device.type}, into {run.folder}\n"
         f"{settings['epochs']} epochs, {record['steps']:,} steps of {batch} images; "
-        f"warm-up is {record['warmup_steps']} steps"
+        f"the learning rate warms up for {record['warmup_steps']} steps"
     )
-    if record["warmup_steps"] < settings["warmup_steps"]:
-        text += ", a tenth of the run"
     if passes > 1:
         text += f"\nan epoch goes over the data {passes:,} times, to reach --min-steps"
 
@@ -38,7 +43,7 @@ def say_plan(run: Run, passes: int, notes: list[str], device: torch.device) -> N
     reach = settings["lr"] * record["steps"]
     enough = ENOUGH_REACH_FROM_SCRATCH if settings["model"] == "tiny" else ENOUGH_REACH
     if settings["recipe"] == "paper" and not record["mavrec"] and 0 < reach < enough:
-        steps = f"{record['steps']:,} steps at a rate of {settings['lr']:g}"
+        steps = f"{record['steps']:,} steps at a learning rate of {settings['lr']:g}"
         text += f"\nnote: {steps} can hardly move the weights; on this data, try --recipe strong"
     say(text)
     for note in notes:
@@ -68,9 +73,11 @@ def score_notes(results: Results) -> list[str]:
         capped = [two_decimals(result[kind]["mAP"]) for kind in KINDS]
         uncapped = [two_decimals(result[kind].get("mAP_uncapped")) for kind in KINDS]
         if "mAP_uncapped" in result["paper"] and uncapped != capped:
-            cap = "COCO counts 100 boxes of a class in an image, and some have more"
+            cap = (
+                "COCO mAP counts at most 100 detections of a class in an image, and some have more"
+            )
             figures = f"{uncapped[0]} (paper) and {uncapped[1]} (scored)"
-            notes.append(f"note: {name}: {cap}; with all, mAP is {figures}")
+            notes.append(f"note: {name}: {cap}; without that limit, mAP is {figures}")
     return notes
 
 
@@ -112,23 +119,19 @@ def by_split_and_view(result: dict[str, Any]) -> Results:
 
 
 def run_result(run: Run) -> str:
-    result = read_json(run.result_file)
+    result, log = read_json(run.result_file), run.read_log()
     scores = by_split_and_view(result)
-    candidates = []
-    for epoch, value in result["candidates"].items():
-        candidates.append(f"epoch {epoch}: {two_decimals(value)}")
-
-    choice = f"selected epoch {result['epoch']} by {next(iter(scores))} paper mAP"
-    lines = [f"{result['label']} {choice} ({', '.join(candidates)})".strip(), score_table(scores)]
+    selecting = next(iter(scores))
+    choice = f"selected epoch {result['epoch']} by {selecting} paper mAP ({candidates_of(result)})"
+    lines = [f"{result['label']} {choice}".strip(), score_table(scores)]
     for split, gap in result["gap"].items():
         if gap is not None:
-            lines.append(f"{split} gap, ground - aerial: {gap:+.2f} mAP")
-    lines += threshold_lines(next(iter(scores.values())))
+            lines.append(f"{split} gap (ground minus aerial): {gap:+.2f} mAP")
+    lines += threshold_lines(scores[selecting])
+    lines += diagnosis.findings(log, result, run.config()["settings"].get("min_steps", 0))
     if "test" not in result:
-        lines.append("note: no test split was read, so these are the figures that chose the epoch")
-    lines += score_notes(scores)
-    min_steps = run.config()["settings"].get("min_steps", 0)
-    lines += diagnosis.notes(run.read_log(), result, min_steps)
+        lines.append("note: there is no test split, so these figures also selected the epoch")
+    lines += score_notes(scores) + diagnosis.notes(log, result)
     model = run.checkpoint(result["epoch"]).name
     lines.append(f"files: {run.folder} (the model is {model}; see errors/errors.md and log.jsonl)")
     return "\n".join(lines)

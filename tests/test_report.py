@@ -38,7 +38,7 @@ def test_the_papers_table_4_gives_the_papers_means(tmp_path):
     both = rows_of(tmp_path / "report/significance.csv")["both"]
     assert round(float(both["p"]), 2) == 0.22 and float(both["95% low"]) < 0 < float(both["95% high"])
     assert r"& \textbf{61.04 $\pm$ 1.84} &" in (latex := (tmp_path / "report/main.tex").read_text())
-    assert latex.count("textbf") == 2 and "{lrrrr}" in latex and "resizebox" not in latex
+    assert latex.count("textbf") == 2 and "{lrrrr}" in latex
     assert "YOLOv7" in (tmp_path / "report.md").read_text("utf-8")
 
 
@@ -190,8 +190,8 @@ def test_each_seed_is_shown_and_another_schedule_has_the_papers_figure(tmp_path)
     write_paper_runs(tmp_path)
     edit_config(shutil.copytree(tmp_path / "both-123", tmp_path / "early"), "settings", t1=0.2, t2=0.5)
     call("report", tmp_path)
-    cpa = rows_of(tmp_path / "report/stability.csv")["cpa"]
-    assert sorted(cpa[f"seed {seed}"] for seed in (42, 123, 789))[::2] == ["59.33", "62.0"]
+    seeds = [row for row in csv.reader((tmp_path / "report/selection.csv").read_text().splitlines()) if row[0] == "cpa"]
+    assert [row[3] for row in seeds] == ["8", "9", "9"] and sorted(row[4] for row in seeds)[::2] == ["59.33", "62.0"]
     assert rows_of(tmp_path / "report/ablations.csv")["both, t1=0.2, t2=0.5"]["the paper's test mAP"] == "60.6"
     sentence = "both against baseline: +2.37 mAP is not shown to be real. The interval over seeds includes 0"
     assert sentence in (tmp_path / "report.md").read_text("utf-8")

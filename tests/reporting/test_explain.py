@@ -66,7 +66,7 @@ def test_no_detections_and_a_folder_of_the_users(tmp_path):
 def test_the_course_of_validation(watched, kept, words):
     log = [{"watch": {"epoch": epoch, "mAP": {"aerial": value}}} for epoch, value in enumerate(watched, 1)]
     candidates = {str(epoch): value for epoch, value in enumerate(kept, len(watched) - len(kept) + 1)}
-    notes = diagnosis.notes(log, {"val": {"aerial": {}}, "candidates": candidates}, 0)
+    notes = diagnosis.findings(log, {"val": {"aerial": {}}, "candidates": candidates}, 0)
     assert [words in note for note in notes] == ([True] if words else [])
 
 
@@ -80,4 +80,4 @@ def test_routing_has_collapsed_if_both_views_take_one_pathway(ground, collapsed)
 def test_advice_names_the_flag_that_set_the_runs_length(min_steps, flag):
     log = [{"step": step} for step in range(100)]
     (note,) = diagnosis.course_of_validation(log, {"val": {"main": {}}, "candidates": {"1": 5, "2": 9}}, min_steps)
-    assert note.endswith(f"try more {flag}")
+    assert note.endswith(f"more {flag} may help")

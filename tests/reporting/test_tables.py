@@ -8,5 +8,7 @@ def test_names_stay_text():
     assert "'=a|b_c" in table.csv()
 
 
-def test_a_table_that_is_wider_than_a_page_is_scaled():
-    assert ["resizebox" in Table(["", "AP"], [["a" * width, 1.0]]).latex() for width in (20, 90)] == [False, True]
+def test_the_best_figure_is_bold_and_the_braces_close():
+    latex = Table(["", "AP", "boxes"], [["a", 1.0, 9], ["b", 2.0, 9]], for_paper=["AP"]).latex()
+    assert r"a & 1.00 \\" in latex and r"b & \textbf{2.00} \\" in latex
+    assert latex.count("{") == latex.count("}")
