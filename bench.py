@@ -1,10 +1,10 @@
-"""Our speed and memory beside plain transformers, side by side in one run.
+"""Compare our speed and memory with those of plain transformers, in one run.
 
     python bench.py [--json]
     python bench.py --only train_768 --batch-size 8 --repeats 5
-    python bench.py --check > check.md    # try a GPU out; paste the page into a bug report
+    python bench.py --check > check.md    # test a GPU, and write a page for a bug report
 
-benchmark/ holds the sides and their work, and docs/speed.md has the method.
+Each implementation that is timed is called a side. docs/speed.md describes the method.
 """
 
 import json
@@ -18,7 +18,7 @@ import torch
 import tyro
 
 from benchmark import gpu_check, measure, training, whole_run, workload
-from benchmark.text import as_text, ratio
+from benchmark.text import as_text
 from benchmark.workload import Case, Setup
 from runtime.cli import Problem, Switch, one_line_errors, say
 from runtime.parallel import Precision, compute_dtype, use_device
@@ -46,15 +46,15 @@ class Options:
 
     json: bool = False  # print one JSON object
     only: tuple[str, ...] = ()  # the cases to run; by default all
-    check: bool = False  # try a GPU out for ten minutes at most: the main cases, and its tests
-    batch_size: int | None = None  # for training; by default 8 on a GPU, and what fits 24 GB else
+    check: bool = False  # run the main cases and the CUDA tests on a GPU, in ten minutes at most
+    batch_size: int | None = None  # for training; by default 8 on a GPU, or what fits 24 GB of RAM
     repeats: int | None = None  # timed rounds; by default 3 on a GPU and 1 on a CPU
-    pairs: int | None = None  # that files_to_map trains on; by default 256 on a GPU, and else 1
-    epochs: int = 1  # of files_to_map; the paper's run is --pairs 8605 --epochs 10
-    compile: Switch = None  # compile our side, and add compiled transformers; by default on CUDA
+    pairs: int | None = None  # training pairs in files_to_map; by default 256, or 1 on a CPU
+    epochs: int = 1  # epochs in files_to_map; the paper's run is --pairs 8605 --epochs 10
+    compile: Switch = None  # compile, and also time compiled transformers; by default on CUDA
     device: str = "auto"
-    precision: Precision = "auto"
-    shape: Literal["base", "tiny"] = "base"
+    precision: Precision = "auto"  # auto is fp16 on CUDA and fp32 elsewhere
+    shape: Literal["base", "tiny"] = "base"  # Florence-2-base's shape, or the demo's for a test
 
 
 def sized(case: Case, options: Options, on_gpu: bool) -> Case:
@@ -105,15 +105,20 @@ def run(options: Options, device: torch.device, folder: Path) -> dict[str, Any]:
 
 
 def ratios_of(cases: dict[str, Any]) -> dict[str, float]:
+    """Above 1, our side is the better."""
+
+    def ratio(name: str, key: str, side: str = "baseline") -> float:
+        return cases[name][side][key] / cases[name]["ours"][key]
+
     ratios = {}
     for name, case in cases.items():
-        ratios[name] = ratio(case, "seconds")
+        ratios[name] = ratio(name, "seconds")
         if "compiled" in case:
-            ratios[f"{name}_compiled"] = ratio(case, "seconds", "compiled")
+            ratios[f"{name}_compiled"] = ratio(name, "seconds", "compiled")
     if "train_768" in cases:
-        ratios["train_memory"] = ratio(cases["train_768"], "peak_gb")
+        ratios["train_memory"] = ratio("train_768", "peak_gb")
     if "detect" in cases:
-        ratios["token_loop"] = ratio(cases["detect"], "loop_seconds")
+        ratios["token_loop"] = ratio("detect", "loop_seconds")
     return ratios
 
 

@@ -29,7 +29,7 @@ Detect = Callable[[list[Image.Image], list[list[int]]], float]
 
 
 def generate(florence: Any, memory: Tensor, lengths: list[int], beams: int) -> Tensor:
-    """transformers' cached `generate`, without the cost of our grammar and our scores."""
+    """Call transformers' cached `generate`, without the cost of our grammar and our scores."""
     eos = florence.generation_config.eos_token_id
     ends = torch.tensor(lengths, device=memory.device).repeat_interleave(beams)
 
@@ -45,7 +45,7 @@ def generate(florence: Any, memory: Tensor, lengths: list[int], beams: int) -> T
 
 @torch.no_grad()
 def plain(net: CrossVL, case: Case, images: list[Image.Image], targets: list[list[int]]) -> float:
-    """All images together, greedily; or, as the paper does, one at a time with three beams."""
+    """Decode all images together and greedily or, as the paper does, singly with three beams."""
     florence, device = net.florence, net.florence.device
     at_once, beams = (1, 3) if case.paper else (len(images), 1)
     loop_seconds = 0.0
@@ -64,7 +64,7 @@ def plain(net: CrossVL, case: Case, images: list[Image.Image], targets: list[lis
 
 
 class ScriptedLoop(TokenLoop):
-    """It does all of the token loop's work, and writes the targets."""
+    """It does all of the token loop's work, but is forced to write the targets."""
 
     def __init__(self, targets: list[list[int]], seconds: list[float], *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -117,7 +117,7 @@ def time_side(side: str, case: Case, setup: Setup) -> dict[str, float]:
     images, targets = workload.make_examples(case, net)
 
     def time_a_share(share: int) -> dict[str, float]:
-        """One of `share` equal batches, with the job's mix of lengths, scaled up to the job."""
+        """Time one of `share` equal batches with the same mix of lengths, and scale the time up."""
         order = np.argsort([len(target) for target in targets])[share // 2 :: share]
         sample = [targets[index] for index in sorted(order)]
         seconds, loop_seconds = timed(partial(detect, images[: len(sample)], sample), setup.device)

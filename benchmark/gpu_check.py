@@ -1,6 +1,6 @@
-"""`bench.py --check`: all that a new GPU should be tried with, as one page of Markdown.
+"""`bench.py --check`: the benchmarks and tests for a new GPU, as one page of Markdown.
 
-Each part runs in a process of its own, and prints as it ends. One that fails stops no other.
+Each part runs in a process of its own, and prints as it ends. A failure stops no other part.
 """
 
 import os
@@ -32,7 +32,7 @@ MOST_LINES = 80  # of a part's output
 
 
 def run_part(arguments: list[str], seconds: float) -> bool:
-    """Print it. It counts as passed unless it fails in time."""
+    """Run one part and print its output. Running out of time does not count as failing."""
     start = time.monotonic()
     process = subprocess.Popen(
         [sys.executable, "-X", "utf8", *arguments],

@@ -21,7 +21,7 @@ BOXES = 8  # in the shorter of two outputs, whose difference leaves the token lo
 
 
 def trace(work: Callable[[], object], device: torch.device) -> tuple[int, Counter[str]]:
-    """The number of launches, and each kernel's milliseconds, after a round to warm up."""
+    """Return the number of launches and each kernel's milliseconds, after a round to warm up."""
     work()
     with profile() as profiler:
         workload.timed(work, device)
@@ -44,7 +44,7 @@ def of_a_step(side: str, case: Case, setup: Setup) -> dict[str, Any]:
 
 
 def of_a_token(side: str, case: Case, setup: Setup) -> dict[str, Any]:
-    """One for each of the case's images."""
+    """Profile one step of the token loop, which writes a token for each of the case's images."""
     net, detect = detection.make_side(side, case, setup)
     images, _ = workload.make_examples(case, net)
     traces = []

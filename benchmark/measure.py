@@ -30,14 +30,14 @@ def in_worker(work: Side, side: str, case: Case, setup: Setup) -> dict[str, Any]
     with use_device(str(setup.device)) as device:
         figures = work(side, case, setup)
     if compiling.failures:
-        raise Problem("a part of our side is off, for the reason above; try --no-compile")
+        raise Problem("a compiled part was turned off, for the reason above; try --no-compile")
     if device.type == "cuda":
         figures["peak_gb"] = torch.cuda.max_memory_reserved() / 1e9
     return figures
 
 
 def in_new_process(work: Side, side: str, case: Case, setup: Setup) -> dict[str, Any]:
-    """The side's figures, and its peak GB: on the GPU if it used one, and else resident."""
+    """Return the side's figures and its peak memory, on the GPU or else resident in RAM."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         worker = psutil.Process(pool.submit(os.getpid).result())
         future = pool.submit(in_worker, work, side, case, setup)
@@ -83,7 +83,7 @@ def count_launches(case: Case, setup: Setup) -> dict[str, Any]:
 
 
 def frame_cache(folder: Path) -> dict[str, Any]:
-    """A 4K PNG to 768 px: decoded each time, and from the cache."""
+    """Time loading a 4K PNG at 768 px, by decoding it and by reading the cache."""
     workload.make_image((3840, 2160)).save(folder / "frame.png", compress_level=1)
     none = np.empty(0)
     frame = Frame(1, "frame.png", (3840, 2160), none, none, none, none, folder / "frame.png")
@@ -96,7 +96,7 @@ def frame_cache(folder: Path) -> dict[str, Any]:
 
 
 def matmul_peak(device: torch.device, precision: Precision) -> float:
-    """Operations a second in the best of five large products."""
+    """Return the operations a second in the fastest of five large matrix products."""
     side = 8192 if device.type == "cuda" else 2048
     with autocast(device, precision):
         matrix = torch.eye(side, device=device) @ torch.randn(side, side, device=device)

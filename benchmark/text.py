@@ -4,74 +4,44 @@ from typing import Any
 
 from runtime.cli import table
 
-SIDE_NAMES = {"baseline": "transformers", "compiled": "transformers, compiled", "ours": "ours"}
-
-
-def ratio(case: dict[str, Any], key: str, side: str = "baseline") -> float:
-    """Above 1, ours is the better."""
-    return case[side][key] / case["ours"][key]
-
-
-def speed_cells(case: dict[str, Any], key: str, side: str = "baseline") -> list[str]:
-    theirs, ours = case["batch"] / case[side][key], case["batch"] / case["ours"][key]
-    return [str(case["batch"]), f"{theirs:.3g}", f"{ours:.3g}", f"{ratio(case, key, side):.2f}x"]
-
-
-def memory_cells(case: dict[str, Any], side: str = "baseline") -> list[str]:
-    theirs, ours = case[side]["peak_gb"], case["ours"]["peak_gb"]
-    return [f"{theirs:.1f}", f"{ours:.1f}", f"{theirs / ours:.2f}x"]
+SIDE_NAMES = {"baseline": "transformers", "compiled": "compiled transformers", "ours": "CrossVL"}
 
 
 def cases_table(cases: dict[str, Any]) -> str:
-    header = ["", "images", "their images/s", "ours", "ratio", "their GB", "ours", "ratio"]
-    rows = [[*header, "of peak", "CPA"]]
-    for name, case in cases.items():
-        row = [name, *speed_cells(case, "seconds")]
-        if "peak_gb" in case["ours"]:
-            row += memory_cells(case)
-        if "peak_share" in case:
-            row += [f"{case['peak_share']:.1%}", f"{case['cpa_share']:.1%}"]
-        rows.append(row)
-        if "compiled" in case:
-            cells = speed_cells(case, "seconds", "compiled") + memory_cells(case, "compiled")
-            rows.append([f"{name}_compiled", *cells])
-        if name == "detect":
-            rows.append(["token_loop", *speed_cells(case, "loop_seconds")])
-        if name == "detect_best_batch":
-            row[0] += f" ({case['baseline']['batch']:.0f}, {case['ours']['batch']:.0f})"
-    for row in rows:
-        row += [""] * (len(rows[0]) - len(row))
-    return table(rows)
-
-
-def launches_text(launches: dict[str, Any]) -> str:
+    rows = [["case", "side", "batch", "images/s", "peak GB"]]
     lines = []
-    for unit, sides in launches.items():
-        counts = [f"{SIDE_NAMES[side]} {figures['launches']:,}" for side, figures in sides.items()]
-        lines.append(f"Launches for a {unit}: {'; '.join(counts)}. Our costliest, in ms:")
-        for name, milliseconds in sides["ours"]["costliest"]:
-            lines.append(f"{milliseconds:12.3f}  {name[:100]}")
-    return "\n".join(lines)
-
-
-def whole_run_text(run: dict[str, Any]) -> str:
-    text = f"train.py, from files to mAP, with {run['pairs']:,} pairs and {run['epochs']} epochs: "
-    text += f"{run['seconds']:.0f} s"
-    if run["compile_seconds"] is not None:
-        text += f", of which {run['compile_seconds']} s to compile training"
-    text += f"; {run['train_images_per_second']:.3g} images/s in training"
-    return "\n".join([text, *run["notes"]])
+    for name, case in cases.items():
+        for side in filter(case.__contains__, SIDE_NAMES):
+            figures = case[side]
+            batch = f"{figures.get('batch', case['batch']):.0f}"
+            memory = f"{figures['peak_gb']:.1f}" if "peak_gb" in figures else "-"
+            speed = f"{figures['images_per_second']:.3g}"
+            rows.append([name, SIDE_NAMES[side], batch, speed, memory])
+        if "peak_share" in case:
+            peak, cpa = f"{case['peak_share']:.1%}", f"{case['cpa_share']:.1%}"
+            lines.append(f"{name} reaches {peak} of the matmul peak, and CPA is {cpa} of a step.")
+    return "\n".join([table(rows, labels=2), *lines])
 
 
 def as_text(result: dict[str, Any]) -> str:
-    parts = [
-        f"Every figure is for {result['device']}, {result['precision']}, the {result['shape']} "
-        f"shape; its matmul peak is {result['matmul_peak_gflops']:,.0f} GFLOP/s"
+    lines = [
+        f"These figures are for {result['device']}, {result['precision']} and the "
+        f"{result['shape']} shape. The matmul peak is {result['matmul_peak_gflops']:,.0f} GFLOP/s."
     ]
     if result["cases"]:
-        parts.append(cases_table(result["cases"]))
-    if "files_to_map" in result:
-        parts.append(whole_run_text(result["files_to_map"]))
-    if "launches" in result:
-        parts.append(launches_text(result["launches"]))
-    return "\n".join(parts)
+        lines.append(cases_table(result["cases"]))
+        lines.append("A ratio above 1 means that CrossVL is faster, or needs less memory:")
+        lines.append(table([[name, f"{ratio:.2f}x"] for name, ratio in result["ratios"].items()]))
+    if run := result.get("files_to_map"):
+        lines.append(
+            f"train.py took {run['seconds']:.0f} s for {run['epochs']} epochs of {run['pairs']:,} "
+            f"pairs, from files to mAP. "
+            f"Training ran at {run['train_images_per_second']:.3g} images/s."
+        )
+    for unit, sides in result.get("launches", {}).items():
+        for side, figures in sides.items():
+            lines.append(f"{SIDE_NAMES[side]} makes {figures['launches']:,} launches for a {unit}.")
+        lines.append("CrossVL's costliest ones take these milliseconds:")
+        for name, milliseconds in sides["ours"]["costliest"]:
+            lines.append(f"{milliseconds:12.3f}  {name[:100]}")
+    return "\n".join(lines)

@@ -67,7 +67,7 @@ def time_side(side: str, case: Case, setup: Setup) -> dict[str, float]:
 
 
 def cpa_seconds(net: CrossVL, batch: Batch) -> float:
-    """CPA's part of a step, eager and alone: a difference of two whole steps would be noise."""
+    """Time CPA alone, without compiling. The difference between two whole steps would be noise."""
     device, width = net.florence.device, net.florence.config.text_config.d_model
     cpa = CPA(width).to(device)
     optimizer = make_optimizer(cpa.parameters(), net.config)
@@ -86,7 +86,7 @@ def cpa_seconds(net: CrossVL, batch: Batch) -> float:
 
 
 def step_operations(shape: str, case: Case) -> int:
-    """A micro-batch's arithmetic in plain Florence-2 with no padding: three forward passes."""
+    """Count a micro-batch's FLOPs in plain Florence-2 without padding, as three forward passes."""
     with torch.device("meta"):
         florence, processor = workload.make_model(shape)
     florence.config.crossvl = {"classes": workload.CLASSES}

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import statistics
 import subprocess
 import sys
@@ -53,7 +52,7 @@ def write_replica(folder: Path, training_pairs: int) -> None:
 
 
 def time_run(setup: Setup, folder: Path, size: int, pairs: int, epochs: int) -> dict[str, Any]:
-    """With an empty frame cache. Random weights seldom stop, so outputs run to the length limit."""
+    """The frame cache starts empty. Random weights seldom stop, so outputs reach the limit."""
     write_replica(folder / "replica", pairs)
     command = [sys.executable, ROOT / "train.py", "--data", folder / "replica"]
     command += ["--model", setup.model, "--out", folder / "run", "--image-size", str(size)]
@@ -64,19 +63,15 @@ def time_run(setup: Setup, folder: Path, size: int, pairs: int, epochs: int) -> 
     env = os.environ | {"CROSSVL_CACHE": str(folder / "cache")}
 
     start = time.perf_counter()
-    ended = subprocess.run(list(map(str, command)), env=env, capture_output=True)
+    ended = subprocess.run(list(map(str, command)), env=env, stdout=subprocess.DEVNULL)
     seconds = time.perf_counter() - start
-    said = ended.stderr.decode(errors="replace")
     if ended.returncode:
-        raise Problem(f"train.py failed: {said[-1000:]}")
+        raise Problem("train.py failed, for the reason above")
 
-    compiling = re.search(r"compiled in (\d+) s", said)
     steps = [line for line in Run(folder / "run").read_log() if "step" in line]
     return {
         "pairs": pairs,
         "epochs": epochs,
         "seconds": seconds,
-        "compile_seconds": int(compiling[1]) if compiling else None,
         "train_images_per_second": statistics.median(step["images_per_second"] for step in steps),
-        "notes": re.findall(r"note: (.*(?:compile|checkpointing).*)", said),
     }

@@ -27,7 +27,7 @@ CLASSES = [
     "streetlight", "traffic_light", "tram", "truck", "van",
 ]  # fmt: skip
 COMMON_LABELS = [2, 4, 5, 9]
-NOT_FAST = "our side did not take the fast path, for the reason above"
+NOT_FAST = "the fast path was turned off, for the reason above"
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def box_counts(images: int, sparse: bool = False) -> list[int]:
 
 
 def gamma_quantiles(count: int, shape: int, mean: int, most: int) -> list[int]:
-    """Evenly spaced, and not random draws, so that no batch is luckily or unluckily skewed."""
+    """Evenly spaced quantiles stand for random draws, so that no batch is skewed by luck."""
     quantiles = stats.gamma.ppf((np.arange(count) + 0.5) / count, shape, scale=mean / shape)
     return [min(round(quantile), most) for quantile in quantiles]
 
@@ -118,7 +118,7 @@ def make_targets(counts: list[int], vocabulary: Vocabulary) -> list[list[int]]:
 
 
 def make_image(size: tuple[int, int], seed: int = 0) -> Image.Image:
-    """Smooth colour with sensor noise. At 4K its PNG is about the size of MAVREC's."""
+    """Draw smooth colour with sensor noise. At 4K its PNG is about the size of MAVREC's."""
     rng = np.random.default_rng(seed)
     smooth = Image.fromarray(rng.integers(250, size=(27, 48, 3), dtype=np.uint8)).resize(size)
     noise = rng.integers(4, size=(size[1], size[0], 1), dtype=np.uint8)
@@ -126,7 +126,7 @@ def make_image(size: tuple[int, int], seed: int = 0) -> Image.Image:
 
 
 def make_examples(case: Case, net: CrossVL) -> tuple[list[Image.Image], list[list[int]]]:
-    """Images and their targets, in no order of length. What an image shows costs nothing."""
+    """Return images and shuffled targets. The images are all alike, which changes no timing."""
     counts = np.random.default_rng(0).permutation(box_counts(case.batch, case.sparse)).tolist()
     return [make_image((case.size, case.size))] * case.batch, make_targets(counts, net.vocabulary)
 
@@ -138,7 +138,7 @@ def make_batch(case: Case, net: CrossVL) -> Batch:
 
 
 def timed(work: Callable[[], Any], device: torch.device) -> tuple[float, Any]:
-    """Seconds, with the GPU's share of them, and the result."""
+    """Return the seconds that `work` takes, including its work on the GPU, and its result."""
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     wait()
     start = time.perf_counter()

@@ -1,24 +1,31 @@
 """That the benchmark runs and gives both sides the same work. No test judges a time."""
 
+import builtins
 import json
+import pickle
 import re
+import runpy
 import time
+from functools import partial
+from multiprocessing import context
 
 import numpy as np
 import pytest
 import torch
-from helpers import finish, spawn
+from helpers import ROOT
+from torch.utils._device import _device_constructors
 
-from benchmark import detection, gpu_check, launches, training, whole_run, workload
+from benchmark import detection, gpu_check, launches, measure, training, whole_run, workload
 from benchmark.measure import in_new_process
 from data import find_pairs, load_dataset
 from decode.token_loop import TokenLoop
 
 
-@pytest.fixture
-def setup(tmp_path):
-    workload.save_model("tiny", tmp_path)
-    return workload.Setup(tmp_path, torch.device("cpu"), "auto", compile=False)
+@pytest.fixture(scope="module")
+def setup(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    workload.save_model("tiny", folder)
+    return workload.Setup(folder, torch.device("cpu"), "auto", compile=False)
 
 
 def test_the_mix_is_mavrecs():
@@ -62,18 +69,44 @@ context.ForkProcess._Popen = context.ForkServerProcess._Popen = None
 """
 
 
-def test_the_json_has_every_ratio_and_needs_nothing_of_unix(tmp_path, monkeypatch):
+def with_memory_freed_again(work, *arguments):
+    held = np.ones(10**9, dtype=np.uint8)
+    time.sleep(0.2)
+    del held
+    return work(*arguments)
+
+
+def test_the_json_has_every_ratio_and_the_peak_memory_and_needs_nothing_of_unix(tmp_path, monkeypatch, capsys):
     (tmp_path / "sitecustomize.py").write_text(NO_UNIX)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(builtins, "__import__", builtins.__import__)  # so that these are put back
+    monkeypatch.setattr(context.ForkProcess, "_Popen", None)
+    monkeypatch.setattr(context.ForkServerProcess, "_Popen", None)
+    exec(NO_UNIX, {})
+    _device_constructors.cache_clear()  # an earlier from_pretrained can leave it without torch.linspace
+    _device_constructors()
+
+    def one_in_a_new_process(work, side, case, setup):  # each new process takes seconds to import
+        if (case.task, side) == ("train", "ours"):
+            return in_new_process(partial(with_memory_freed_again, work), side, case, setup)
+        return {"peak_gb": 1} | measure.in_worker(*pickle.loads(pickle.dumps([work, side, case, setup])))
+
     cases = ["train_768", "detect", "frame_cache"]
-    result = json.loads(finish(spawn("bench.py", "--json", "--shape", "tiny", "--device", "cpu", "--only", *cases)))
+    monkeypatch.setattr(measure, "in_new_process", one_in_a_new_process)
+    monkeypatch.setattr("sys.argv", ["bench.py", "--json", "--shape", "tiny", "--device", "cpu", "--only", *cases])
+    runpy.run_path(str(ROOT / "bench.py"), run_name="__main__")
+    out, text = capsys.readouterr()
+    result = json.loads(out)
     assert result["ratios"].keys() == {*cases, "train_memory", "token_loop"} and result["device"].startswith("cpu")
+    assert 1.1 < result["cases"]["train_768"]["ours"]["peak_gb"] < 2.2  # the libraries take the rest
     for name in cases:  # a ratio above 1 means that ours is the faster
         speeds = {side: result["cases"][name][side]["images_per_second"] for side in ("ours", "baseline")}
         assert result["ratios"][name] == pytest.approx(speeds["ours"] / speeds["baseline"])
+        assert re.search(rf"\n{name} +{result['ratios'][name]:.2f}x", text)
 
 
-def test_launches_are_counted_for_a_step_and_for_a_token(setup):
+def test_launches_are_counted_for_a_step_and_for_a_token(setup, monkeypatch):
+    monkeypatch.setattr(launches, "BOXES", 1)
     for side in ("baseline", "ours"):
         one, two = (launches.of_a_step(side, workload.Case("train", 64, 2, accumulation=n), setup) for n in (1, 2))
         assert 100 < one["launches"] < two["launches"] < 3 * one["launches"]
@@ -96,19 +129,8 @@ def test_the_replica_has_mavrecs_proportions_and_is_read_as_pairs(tmp_path, monk
 
 
 def test_the_check_goes_on_after_a_failure_and_ends_on_time(monkeypatch, capsys):
-    monkeypatch.setattr(gpu_check, "MINUTES", 0.05)
+    monkeypatch.setattr(gpu_check, "MINUTES", 0.03)
     monkeypatch.setattr(gpu_check, "PARTS", ["-c 1/0", "-c print(42)", "-c __import__('time').sleep(600)"])
     assert not gpu_check.check(torch.device("cpu"), [])
     page = capsys.readouterr().out
     assert re.findall(r"`: (.*),", page) == ["FAILED", "passed", "out of time"] and "ZeroDivisionError" in page
-
-
-def hold_memory(*_):
-    held = np.ones(10**9, dtype=np.uint8)
-    time.sleep(0.2)
-    del held
-    return {}
-
-
-def test_peak_memory_counts_what_a_side_has_freed_again(setup):
-    assert 1.1 < in_new_process(hold_memory, "ours", None, setup)["peak_gb"] < 2.2  # the libraries take the rest
