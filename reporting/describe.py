@@ -120,7 +120,7 @@ def as_text(summary: dict[str, Any]) -> str:
             per_class.update(row["per_class"])
     shapes = [["", *(key.replace("_", " ") for key in GEOMETRY)]]
     for view, figures in summary["geometry"].items():
-        shapes.append(["all" if one_view else view, *map(two_decimals, figures.values())])
+        shapes.append(["all" if view == "main" else view, *map(two_decimals, figures.values())])
 
     totals = f"{summary['images']:,} images, {summary['boxes']:,} boxes"
     if not one_view:

@@ -156,7 +156,7 @@ def write_page(
         f"{len(matches.detected):,} detections. mAP50 is {100 * tide['ap_base']:.2f}. "
         "Figures are in percent, at an IoU of 0.5, with boxes ranked by confidence.",
         "## Errors",
-        "These are the six kinds of TIDE (Bolya et al., 2020), counted over boxes of any score.",
+        "These are TIDE's six kinds (Bolya et al., 2020), at any score. The gains do not add up.",
         error_table(tide).markdown(),
     ]
     best = matches.best_threshold()

@@ -73,7 +73,7 @@ def training(logs: Mapping[str, Sequence[Log]], title: str, path: Path) -> None:
             accuracy.plot(epochs, first_view, marker=".", **style)
         lines.append(curve)
 
-    loss.set(xlabel="step", title="training loss")
+    loss.set(xlabel="step", title="detection loss in training")
     for axes, name in ((validation, "validation loss"), (accuracy, "validation mAP")):
         axes.set(xlabel="epoch", title=name)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
