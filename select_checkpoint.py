@@ -23,7 +23,7 @@ from evaluate import PredictOptions, Scorer, detect_in_frames, evaluate, make_de
 from model import CrossVL
 from readers.frames import Dataset, by_view
 from reporting import explain, model_card, pictures, routing_analysis, terminal
-from reporting.experiments import Experiment, stored_predictions
+from reporting.experiments import Experiment, split_and_view, stored_predictions
 from runtime import checkpoints
 from runtime.cli import MAIN_PROCESS, Problem, one_line_errors, or_a_note, say
 from runtime.files import read_json
@@ -89,7 +89,7 @@ def select(run: Run, dataset: Dataset, device: torch.device) -> None:
         stored = broadcast(read_json(file) if MAIN_PROCESS and file.is_file() else None)
         if stored:
             return stored
-        say(f"scoring epoch {epoch} on {split} {view}")
+        say(f"scoring epoch {epoch} on {split_and_view(split, view)}")
         detector, frames = detector_of(epoch), by_view(dataset.splits[split])[view]
         workers, cache = settings["workers"], settings["cache"]
         detections = detect_in_frames(detector, frames, dataset.classes, workers, cache)

@@ -2,7 +2,7 @@
 
     pip install timm torchvision
     python examples/detr.py --data PHOTOS --method cpa
-    python examples/detr.py --data MAVREC --model SenseTime/deformable-detr --freeze nothing
+    python examples/detr.py --data MAVREC --model SenseTime/deformable-detr --image-size 800
 
 The data, the curriculum, CPA, the training step, the scorer and the selection all come from the
 root's files. The figures go beside the run's folder, where report.py finds them.
@@ -52,10 +52,10 @@ class Options:
     model: str = "facebook/detr-resnet-50"  # a hub name or a folder
     out: str | None = None  # a new folder; by default runs/MODEL-METHOD-SEED
     limit: int | None = None  # use this many images of each split, for a quick trial
-    epochs: int = 12  # 0 scores the model untuned
+    epochs: int = 10  # 0 scores the model untuned
     batch_size: int = 4
-    image_size: int = 512
-    lr: float = 5e-5
+    image_size: int = 416  # small, for a CPU; small objects need 800 or more
+    lr: float = 1e-4
     freeze: Literal["nothing", "vision"] = "vision"  # vision freezes the backbone
     mosaic: float = 0.0  # these three are train.py's augmentations
     flip: float = 0.5
