@@ -68,7 +68,7 @@ def load_dataset(
         name_moments(frames, without_view_words if rules > 1 else fold)
     first_split = next(iter(dataset.splits.values()), [])
     pairs = find_pairs(first_split)  # train's, if there is one
-    on_pairs = check_pairs(first_split, pairs)
+    on_pairs = [] if dataset.label == "[demo]" else check_pairs(first_split, pairs)
 
     if rules > 2:
         choose_classes(dataset, classes, strict)
