@@ -31,6 +31,7 @@ from decode.loading import quiet_transformers
 from decode.names import labels_for
 from evaluate import score
 from readers.augment import Augmentation, Variant, change_pixels
+from readers.fingerprint import as_text
 from readers.frames import Frame, by_view
 from readers.images import FrameCache
 from reporting import pictures, results, routing_analysis, terminal
@@ -98,7 +99,8 @@ class Net(nn.Module):
     def __init__(self, config: Config, classes: list[str]) -> None:
         super().__init__()
         self.detr = load_detr(config.model, classes)
-        self.processor = AutoImageProcessor.from_pretrained(config.model, do_resize=False)
+        size = {"height": config.image_size, "width": config.image_size}
+        self.processor = AutoImageProcessor.from_pretrained(config.model, size=size)
         self.images = FrameCache(config.image_size)
         self.cpa: Any = CPA(self.detr.config.d_model) if config.uses_cpa else None
         if config.freeze == "vision":
@@ -189,9 +191,11 @@ def main() -> None:
     views = {split: list(by_view(dataset.splits[split])) for split in splits}
     result = protocol(list(kept), views, cache(score_epoch), kind="scored")
     net.load_state_dict(kept[result["epoch"]])
+    seen = dataset.seen | {frame.origin for frame in dataset.splits["train"]}
+    net.detr.config.crossvl = {"trained_on": as_text(seen)}  # so a later run holds out none of them
     net.detr.save_pretrained(out)
     net.processor.save_pretrained(out)
-    write_json(out / "result.json", result | {"settings": asdict(options)})
+    write_json(out / "scores.json", result | {"settings": asdict(options)})
     for split in views:
         write_json(out.with_name(f"{out.name}-{split}.json"), result[split][views[split][0]])
     print(f"selected epoch {result['epoch']}, which is saved in {out}")

@@ -7,6 +7,8 @@ import torch
 import transformers
 from helpers import call, refusal
 
+from data import trained_on
+
 pytest.importorskip("torchvision")
 from examples.detr import load_detr  # noqa: E402
 
@@ -16,7 +18,7 @@ def model(request, tmp_path):
     backbone = transformers.ResNetConfig(
         embedding_size=8, hidden_sizes=[32, 32], depths=[1, 1], out_features=["stage2"]
     )
-    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
     config = getattr(transformers, f"{request.param}Config")(
         backbone_config=backbone, num_queries=8, id2label={0: "cat", 1: "Car", 2: "dog"}, **sizes
     )
@@ -40,9 +42,10 @@ def test_it_trains_selects_and_appears_in_the_report(model, scenes, tmp_path):
     flags = ["--data", scenes, "--model", model, "--method", "both", "--epochs", 4, "--image-size", 64]
     flags += ["--out", tmp_path / "runs/mine"]
     assert "gate weight" in call("examples.detr", *flags)
-    result = json.loads((tmp_path / "runs/mine/result.json").read_bytes())
+    result = json.loads((tmp_path / "runs/mine/scores.json").read_bytes())
     assert list(result["candidates"]) == ["2", "3", "4"] and set(result["test"]) == {"aerial", "ground"}
     assert result["val"]["aerial"]["scored"]["mAP"] == max(result["candidates"].values())
+    assert len(trained_on(str(tmp_path / "runs/mine"), [scenes])) == 18
     assert "in use" in refusal(call, "examples.detr", *flags)
     call("report", tmp_path / "runs")
     assert "| mine" in (tmp_path / "runs/report.md").read_text("utf-8")
