@@ -79,7 +79,7 @@ class Config:
     flip: float = 0.0  # the chance of a horizontal flip
     zoom: float = 0.0  # scale each image up or down by at most 1 + this, and shift it
     box_order: BoxOrder = "large-first"  # the order of a class's boxes in a target
-    pool_bins: bool = False  # write a box if all location tokens together are the likeliest choice
+    pool_bins: bool = False  # find more boxes in crowded images; see docs/method.md
 
     keep: int = 3  # save this many last epochs, and select among them
     nms: float = 0.5  # the IoU threshold of non-maximum suppression
@@ -117,6 +117,7 @@ class Config:
         """A checkpoint remembers how it is to be used. `before` is what the model came with."""
         settings = {key: value for key, value in self.settings().items() if key not in NOT_SHARED}
         trained_on = {frame.origin for frame in dataset.splits["train"] if self.epochs}
+        selected_on = {frame.origin for frame in dataset.splits.get("val", [])}
         usage = {
             "classes": dataset.classes,
             "label": dataset.label,
@@ -127,6 +128,7 @@ class Config:
             "chosen_classes": list(self.classes),
             "settings": settings,
             "trained_on": as_text(dataset.seen | trained_on),
+            "selected_on": as_text(dataset.selected_on | selected_on),
         }
         if self.epochs == 0 and before["classes"] is None:  # it keeps its own words and positions
             del usage["classes"]

@@ -12,7 +12,7 @@ import json
 import math
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -56,14 +56,16 @@ def load_dataset(
     rules: int = RULES,
     classes: Sequence[str] = (),
     strict: bool = True,
-    seen: Iterable[int] = (),
+    model: str | None = None,
     held_out: dict[str, str] | None = None,
 ) -> Dataset:
     """One folder, or a ground and an aerial one. `limit` keeps that many frames of each split, and
     `strict` refuses `classes` that the data lacks. A split that it lacks is held out of train,
-    but never from the `seen` images; or it is taken from a run's record, `held_out`."""
+    but never from what `model` was trained on; or it is taken from a run's record, `held_out`."""
     dataset = read_folders([Path(folder) for folder in folders], needed, rules)
-    dataset.seen = set(seen)
+    if model:
+        dataset.seen = trained_on(model, folders)
+        dataset.selected_on = digests_in(recorded_in(model).get("selected_on", ""))
     for frames in dataset.splits.values():
         name_moments(frames, without_view_words if rules > 1 else fold)
     first_split = next(iter(dataset.splits.values()), [])
@@ -97,7 +99,7 @@ def load_training_data(config: Config, run: Run) -> Dataset:
         rules=begun.get("rules", RULES),
         classes=config.classes,
         strict="classes" in config.given,
-        seen=trained_on(config.model, folders),
+        model=config.model,
         held_out=begun.get("held_out") or None,
     )
     check_splits(dataset)
@@ -372,7 +374,7 @@ class Options:
     folder: Positional[Path]  # a folder or a data.yaml; the ground view if a second one follows
     aerial: Positional[Path | None] = None  # the aerial view's folder
     classes: tuple[str, ...] = ()  # as in train.py
-    model: str | None = None  # a run to train on from: use its classes, and hold out none it saw
+    model: str | None = None  # split the data as train.py would with this --model
     export: Path | None = None  # write the images and COCO files of each split into a new folder
     json: bool = False  # print one JSON object
     sheet: Path | None = None  # draw some pairs with their boxes into this picture
@@ -389,14 +391,14 @@ def main() -> None:
     folders = [options.folder, options.aerial] if options.aerial else [options.folder]
     if options.export and not is_unused(options.export):
         raise Problem(f"{options.export}: give --export a new or empty folder")
-    classes, seen = options.classes, set()
+    classes = options.classes
     if options.model:
         recorded = recorded_in(options.model)
         if not recorded:
             raise Problem(f"{options.model}: not a run or a checkpoint from train.py")
         classes = classes or recorded.get("chosen_classes", ())
-        seen = trained_on(options.model, folders)
-    dataset = load_dataset(folders, classes=classes, strict=bool(options.classes), seen=seen)
+    strict = bool(options.classes)
+    dataset = load_dataset(folders, classes=classes, strict=strict, model=options.model)
     pairs = {split: len(find_pairs(frames)) for split, frames in dataset.splits.items()}
     summary = describe.summarize(dataset, pairs, ceiling)
     if options.sheet:

@@ -116,7 +116,7 @@ def main() -> None:
             if export:
                 export.finish(net.vocabulary.classes)
 
-    print(f"{counts['boxes']:,} boxes in {counts['frames']:,} images or frames: {records_file}")
+    print(f"{counts['boxes']:,} boxes in {counts['frames']:,} image(s): {records_file}")
     if export:
         print(f"model-labelled {options.export} data, to be checked before use: {export.folder}")
     for cause in cut_off_causes(counts["cut_off"], counts["looping"]):

@@ -31,7 +31,7 @@ from pycocotools.cocoeval import COCOeval
 from tyro.conf import OmitArgPrefixes, Positional
 
 from config import check_tiles
-from data import BatchLoader, load_dataset, load_run_data, subset, trained_on
+from data import BatchLoader, load_dataset, load_run_data, subset
 from decode import Detector, recorded_settings
 from decode.detector import threshold_of
 from decode.loading import find_checkpoint
@@ -163,7 +163,7 @@ class PredictOptions:
         if self.beams is not None and self.beams < 1:
             raise Problem(f"--beams is {self.beams}, and must be at least 1")
         if self.pool_bins and (self.beams or 1) > 1:
-            raise Problem("--pool-bins leaves --beams nothing to choose; give only one of them")
+            raise Problem("--pool-bins and --beams cannot be used together; give only one of them")
         if self.compile and not self.fast:
             raise Problem("--compile needs the fast path, which --no-fast turns off")
 
@@ -321,7 +321,7 @@ class Options:
 
     checkpoint: Positional[str | None] = None  # an epoch's folder, a run's folder or a hub name
     data: tuple[Path, ...] = ()  # by default a run's own; with --annotations, where images lie
-    split: Literal["train", "val", "test"] = "val"  # with no splits, all that it has not seen
+    split: Literal["train", "val", "test"] = "val"  # with no splits, all unseen images are scored
     view: Literal["aerial", "ground"] | None = None  # by default aerial, or the only view
     predictions: Path | None = None  # COCO results to score; they get no NMS unless --nms
     annotations: Path | None = None  # a COCO file of true boxes for --predictions, or give --data
@@ -400,7 +400,7 @@ def score_checkpoint(name: str, options: Options, device: torch.device) -> dict[
             needed=[options.split],
             classes=recorded_settings(net.florence)["chosen_classes"],
             strict=False,
-            seen=trained_on(folder, options.data),
+            model=folder,
             held_out={},
         )
         if options.split in dataset.lacking and "train" in dataset.splits:

@@ -54,6 +54,8 @@ class Detector:
         beams: int | None = None,
         pool_bins: bool | None = None,
     ) -> None:
+        if isinstance(net, str | Path):
+            raise TypeError("to load a checkpoint, use Detector.from_pretrained(PATH)")
         if processor is not None:
             refuse_fork(net)
             net = StockFlorence(net, processor, classes)

@@ -172,9 +172,12 @@ def main() -> None:
     options = tyro.cli(Options)
     config = Config(**asdict(options), accumulation=1)
     check(config)
-    out = Path(config.out or f"runs/{Path(config.model).name}-{config.method}-{config.seed}")
+    name = f"{Path(config.model).name}-{config.method}-{config.seed}"
+    if config.limit:
+        name += f"-partial-limit={config.limit}"
+    out = Path(config.out or f"runs/{name}")
     if not is_unused(out):
-        raise Problem(f"{out}: it is in use; give --out a new folder")
+        raise Problem(f"{out}: it already holds files; give --out a new folder")
     dataset = load_training_data(config, Run(out))
     torch.manual_seed(config.seed)
     net = Net(config, dataset.classes).to(find_device(config.device))

@@ -81,7 +81,7 @@ def add_learned_classes(dataset: Dataset, learned: Sequence[str], model: str) ->
     """Append the classes that the model learned and this data lacks, since it may predict them."""
     unknown = [name for name in dataset.classes if name not in learned]
     if unknown == dataset.classes:
-        cause = f"the data has none of them: it has {first_few(unknown)}"
+        cause = f"the data has none of them: it has {first_few(unknown)}. Names must match exactly"
         raise Problem(f"{model} knows {first_few(learned)}, but {cause}")
     if unknown:
         say(f"note: the checkpoint was not trained on {first_few(unknown)}, which will score 0")

@@ -43,6 +43,12 @@ def class_labels(ids: Sequence[Any], labels: Labels) -> np.ndarray:
         ours = first_few([f"{id} {name}" for name, id in labels.categories.items()])
         cause = f"its categories are mostly not the data's: {first_few(unknown)}"
         raise ValueError(f"{cause} are not among {ours}; {USE_NAMES}, and drop other classes")
+    numbers: list[Any] = [plain_id(given) for given in label_of]
+    if unknown_numbers and all(isinstance(number, int) for number in numbers):
+        for shift in (1, -1):
+            if all(labels.find(number + shift) >= 0 for number in numbers):
+                cause = f"it has the category {unknown[0]}, so its numbers seem to be off by one"
+                raise ValueError(f"{cause}; {USE_NAMES}")
     if unknown:
         say(f"note: {left_out:,} boxes are not scored: no category is {first_few(unknown)}")
     return classes
@@ -87,7 +93,8 @@ def image_indices(
     if not readings:
         closest = min(by_id, by_name, key=lambda indices: (indices < 0).sum())
         unknown = ids[int(closest.argmin())]
-        raise ValueError(f"the image_id {unknown!r} does not identify one of the images to score")
+        cause = f"the image_id {unknown!r} does not identify one of the images to score"
+        raise ValueError(f"{cause}; keep only the boxes of this split and view")
     return readings
 
 

@@ -114,6 +114,7 @@ class Dataset:
     unread: list[Path] = field(default_factory=list)  # unused files that may define a split
     held_out: dict[str, set[int]] = field(default_factory=dict)  # origins, by held-out split
     seen: set[int] = field(default_factory=set)  # origins of the starting model's training images
+    selected_on: set[int] = field(default_factory=set)  # and of its validation images
     rules: int = RULES  # the version of the reading rules
 
     def frames(self) -> list[Frame]:

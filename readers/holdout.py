@@ -50,7 +50,7 @@ def groupings(photos: list[list[Frame]], rules: int) -> dict[str, Groups]:
     for photo in sorted(photos, key=natural_order):
         folder, clip = folder_name(photo[0]), clip_name(photo[0])
         ways["as whole folders"][folder] += photo
-        ways["as whole clips"][clip] += photo
+        ways["in groups of similar names"][clip] += photo
         sequences[(folder, clip) if rules > 2 else ()].append(photo)
 
     # A stretch takes the same part of every clip, so it has some of bus_* and some of car_*.
@@ -82,16 +82,19 @@ def choose(groups: Groups, dataset: Dataset) -> Groups:
 
     chosen: Groups = {split: [] for split in SPLITS if split in dataset.lacking}
     for name in sorted(groups, key=small_first_then_scattered):
-        smallest = min(chosen.values(), key=len)
-        if len(smallest) >= FRACTION * total:
+        if min(map(len, chosen.values())) >= FRACTION * total:
             break
         group, boxes = groups[name], classes_in(groups[name])
-        if any(frame.origin in seen for frame in group):
+        origins = {frame.origin for frame in group}
+        split = min(chosen, key=lambda split: len(chosen[split]))
+        if origins & dataset.selected_on:  # they chose the starting model, so they cannot test it
+            split = "val"
+        if origins & seen or split not in chosen or len(chosen[split]) >= FRACTION * total:
             continue
         if any(in_train[label] - boxes[label] < min_boxes[label] for label in boxes):
             continue
-        if left - len(group) >= min_frames and (boxes or smallest):  # a split needs a box
-            smallest += group
+        if left - len(group) >= min_frames and (boxes or chosen[split]):  # a split needs a box
+            chosen[split] += group
             left -= len(group)
             in_train.subtract(boxes)
 
@@ -120,14 +123,18 @@ def hold_out_again(dataset: Dataset, held_out: dict[str, set[int]]) -> None:
 
 
 def hold_out_unseen(dataset: Dataset, split: str) -> None:
-    """For scoring, hold out every photo that the model has not seen, even as a copy."""
+    """For scoring, hold out every photo that the model has not seen, even as a copy.
+    A test also leaves out the validation images, which chose the model's epoch and threshold."""
+    used, how = dataset.seen, "trained"
     frames = dataset.splits["train"]
+    if split == "test" and any(frame.origin in dataset.selected_on for frame in frames):
+        used, how = used | dataset.selected_on, "trained or validated"
     names = dict(zip(map(id, frames), photo_names(frames), strict=True))
-    seen = {(frame.view, names[id(frame)]) for frame in frames if frame.origin in dataset.seen}
+    seen = {(frame.view, names[id(frame)]) for frame in frames if frame.origin in used}
     unseen = [frame for frame in frames if (frame.view, names[id(frame)]) not in seen]
     if not unseen:
-        cause = f"the model was trained on all of its {len(frames):,} images"
+        cause = f"the model was {how} on all of its {len(frames):,} images"
         raise Problem(f"{dataset.source}: {cause}; to score it on them anyway, give --split train")
     move(dataset, split, unseen)
-    count = f"{len(unseen):,} of {len(frames):,} images that the model was not trained on"
+    count = f"{len(unseen):,} of {len(frames):,} images that the model was not {how} on"
     dataset.notes.append(f"no {split} split was read, so the {count} are scored")

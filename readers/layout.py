@@ -66,6 +66,8 @@ class Tree:
         self.read: set[Path] = set()  # the COCO files, declarations and lists that were used
         self.yaml = given.name if given.is_file() else ""
         self.root = given.parent if self.yaml else given
+        if not given.exists():
+            raise Problem(f"{given}: it does not exist; give a data set's folder, or its data.yaml")
         if not given.is_dir() and not self.yaml.lower().endswith(DECLARATION_SUFFIXES):
             raise Problem(f"{given}: give a data set's folder, or its data.yaml")
         self.is_export = rules > 2 and bool(output_marks(self.root))

@@ -133,7 +133,8 @@ def media_in(folder: Path) -> tuple[list[Path], list[Path]]:
         else:
             skipped.append(name)
     if not images and not videos:
-        raise Problem(f"{folder}: not an image, a video, or a folder that holds any")
+        cause = "not an image, a video, or a folder that holds any"
+        raise Problem(f"{folder}: {cause if folder.exists() else 'it does not exist'}")
     if skipped:
         say(f"note: skipping earlier outputs and files of other kinds: {first_few(skipped)}")
     return images, videos

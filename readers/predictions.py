@@ -20,6 +20,7 @@ from runtime.cli import Problem, say
 from runtime.files import read_json
 
 MARKS = ("cut_off", "looping")  # flags of an image's output, stored with each of its boxes
+ENOUGH_BOXES = 10  # to tell their format from
 BOX_KEYS = "id image_id category_id bbox area iscrowd segmentation attributes"  # none is a score
 
 
@@ -74,12 +75,28 @@ def read_any_predictions(
                 scaled = list(map(in_declared_size, frames, readings[how]))
                 readings[f"{how}, and boxes in the pixels of the files"] = scaled
         detections, counts = best_reading(readings, frames, len(labels.categories))
+        check_box_format(frames, detections)
         if any(isinstance(plain_id(given), int) for given in set(class_ids)):
             foreign_ids.check_class_numbers(counts, list(labels.categories))
     left_out = (classes >= 0).sum() - sum(map(len, detections))
     if left_out:
         say(f"note: {left_out:,} boxes are not scored: their images are in another split or view")
     return detections
+
+
+def check_box_format(frames: Sequence[Frame], detections: Sequence[sv.Detections]) -> None:
+    """Corners, when read as a width and height, would give a low but plausible mAP."""
+    boxes = np.concatenate([found.xyxy for found in detections])
+    sizes = np.repeat([frame.size for frame in frames], list(map(len, detections)), axis=0)
+    if len(boxes) < ENOUGH_BOXES:
+        return
+    bboxes = sv.xyxy_to_xywh(boxes)
+    need = "each bbox must be x, y, width and height, in pixels"
+    if bboxes.max() <= 1.01:
+        raise ValueError(f"its boxes look like fractions of the image; {need}")
+    leave_the_image = (boxes[:, 2:] > 1.05 * sizes).any(1)
+    if (bboxes[:, 2:] >= bboxes[:, :2]).all() and leave_the_image.mean() > 0.1:
+        raise ValueError(f"its boxes look like corners (x1, y1, x2, y2); {need}")
 
 
 def best_reading(

@@ -42,7 +42,8 @@ ROUTING = (
 )
 ALONE = (
     "These `scored` figures are for the same true boxes and classes. No run of train.py in this "
-    "folder was scored on those."
+    "folder was scored on those. To get a run's own splits, use `data.py --export` with the run's "
+    "`--model` and `--classes`."
 )
 
 
@@ -89,7 +90,7 @@ class StudyPage:
         self.folder = folder
         self.prefix = prefix
         self.left_out = left_out
-        self.view = "all images" if study.view == "main" else f"the {study.view} view"
+        self.view = "the data's only view" if study.view == "main" else f"the {study.view} view"
         self.paragraphs: list[str] = []
 
     def table(self, name: str, title: str, caption: str, table: Table) -> None:

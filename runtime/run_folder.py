@@ -154,7 +154,7 @@ class Run:
             # Training never reads the test split, which may be mended or downloaded meanwhile.
             was_scored = self.result() and part in stored["data"].keys() & record["data"].keys()
             if was_scored or not part.startswith("test"):
-                changes.append(f"the {part} data differs")
+                changes.append(f"the {part.removesuffix(' main')} data differs")
         if stored["weights"] != record["weights"]:
             changes.append("the model's weights differ")
         if changes:

@@ -232,7 +232,7 @@ def test_an_export_trains_under_any_name_and_is_never_taken_for_the_data(run, sc
 
     seen = trained_on(str(run), [])
     for folder in (data / "more/test", data / "more/test/dataset", moved):
-        splits = load_dataset([folder], seen=seen).splits
+        splits = load_dataset([folder], model=str(run)).splits
         assert list(splits) == ["train", "val", "test"]
         assert sum(frame.origin in seen for frame in splits["train"]) == 18  # though each was saved anew
     if kind == "yolo":

@@ -458,3 +458,22 @@ def test_a_command_starts_with_a_notebooks_backend(monkeypatch):
     process = spawn("evaluate.py", "--help")
     finish(process)
     assert process.returncode == 0
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        (lambda row: {"bbox": sv.xywh_to_xyxy(np.array([row["bbox"]]))[0].tolist()}, "corners"),
+        (lambda row: {"bbox": (np.array(row["bbox"]) / [640, 480, 640, 480]).tolist()}, "fractions"),
+        (lambda row: {"category_id": row["category_id"] - 1}, "categor"),
+        (lambda row: {"category_id": row["category_id"] + 1}, "categor"),
+    ],
+)
+def test_another_box_format_or_numbering_is_refused_even_with_few_boxes(tmp_path, change, cause):
+    truth, results = noisy_case(0, boxes=14)
+    assert cause in refusal(score, tmp_path, truth, [row | change(row) for row in results])
+
+
+def test_close_ups_are_not_taken_for_corners(tmp_path):
+    truth, results = noisy_case(0)
+    assert score(tmp_path, truth, [row | {"bbox": [20, 10, 600, 450]} for row in results])["images"] == 12

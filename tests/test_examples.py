@@ -39,13 +39,13 @@ def test_a_class_that_the_model_knows_keeps_its_weights(model, classes):
 
 
 def test_it_trains_selects_and_appears_in_the_report(model, scenes, tmp_path):
-    flags = ["--data", scenes, "--model", model, "--method", "both", "--epochs", 4, "--image-size", 64]
+    flags = ["--data", scenes, "--model", model, "--method", "both", "--epochs", 4, "--image-size", 128]
     flags += ["--out", tmp_path / "runs/mine"]
     assert "gate weight" in call("examples.detr", *flags)
     result = json.loads((tmp_path / "runs/mine/scores.json").read_bytes())
     assert list(result["candidates"]) == ["2", "3", "4"] and set(result["test"]) == {"aerial", "ground"}
     assert result["val"]["aerial"]["scored"]["mAP"] == max(result["candidates"].values())
     assert len(trained_on(str(tmp_path / "runs/mine"), [scenes])) == 18
-    assert "in use" in refusal(call, "examples.detr", *flags)
+    assert "already holds" in refusal(call, "examples.detr", *flags)
     call("report", tmp_path / "runs")
     assert "| mine" in (tmp_path / "runs/report.md").read_text("utf-8")

@@ -64,7 +64,7 @@ def test_a_validation_split_that_is_not_downloaded_is_not_replaced(tmp_path):
 
 def test_the_note_gives_the_names_of_files(tmp_path):
     write_split(tmp_path / "train", ["1.png", "2.png", *(f"Road_{number}.png" for number in range(10, 20))])
-    assert any(note.endswith("as whole clips: 1.png, 2.png") for note in load_dataset([tmp_path]).notes)
+    assert any(note.endswith("in groups of similar names: 1.png, 2.png") for note in load_dataset([tmp_path]).notes)
 
 
 def write_photos(root, labels, seeds=None):
@@ -131,23 +131,24 @@ def digests(frames):
 
 
 def test_no_model_of_a_chain_is_scored_on_what_one_before_it_was_trained_on(tmp_path):
-    data, model, trained = tmp_path / "data", "tiny", set()
+    data, model, trained, validated = tmp_path / "data", "tiny", set(), set()
     for generation in range(3):  # the photos are renamed each time, and the runs before are deleted
         shutil.rmtree(data, ignore_errors=True)
         seeds = {f"shot{generation}_{n * 7 % 61}": n for n in range(20 * generation + 20)}
         write_photos(data, dict.fromkeys(seeds, "ab"), seeds)
         if generation:
-            unseen = len(seeds) - len(trained)
-            for split in ("val", "test"):
+            for split, used in (("val", trained), ("test", trained | validated)):
                 scored = json.loads(call("evaluate", model, "--data", data, "--split", split, "--json"))
-                assert scored["images"] == unseen and "trained_on" not in scored
+                assert scored["images"] == len(seeds) - len(used) and "trained_on" not in scored
 
         run = Run(tmp_path / f"run{generation}")
         train(data, run.folder, "--method", "cpa", "--epochs", 1, "--model", model)
         shutil.rmtree(model, ignore_errors=True)
         splits = load_run_data(run).splits
         assert len(splits["val"]) >= 3 and not trained & digests(splits["val"] + splits["test"])
+        assert splits["test"] and not validated & digests(splits["test"])
         trained |= digests(splits["train"])
+        validated |= digests(splits["val"])
         model = shutil.copytree(run.checkpoint(1), tmp_path / f"model{generation}")
 
     write_photos(data, {f"late_{number}": "ab" for number in range(9)})
