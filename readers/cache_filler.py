@@ -13,6 +13,8 @@ import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
+import psutil
+
 from readers.frames import Frame
 from readers.images import FrameCache
 from runtime.cli import Problem
@@ -58,6 +60,7 @@ class CacheFiller:
 
 
 if __name__ == "__main__":
+    psutil.Process().nice(getattr(psutil, "IDLE_PRIORITY_CLASS", 19))  # training comes first
     try:
         fill(*pickle.load(sys.stdin.buffer))
     except Problem as problem:
