@@ -14,7 +14,11 @@ LIBRARIES = [
     "transformers.models.florence2.modeling_florence2",
     "transformers.models.florence2.processing_florence2",
     "transformers.models.bart.modeling_bart",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.processing_auto",
     "torch._dynamo",
+    "matplotlib.figure",
+    "matplotlib.backends.backend_pdf",
     "supervision",
     "scipy.stats",
 ]

@@ -3,6 +3,7 @@ import signal
 import subprocess
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -61,7 +62,9 @@ def test_the_time_left_counts_whole_runs_on_each_slot():
     assert time_left([], [20], 3, 2) == time_left([60], [], 0, 2) == ""
 
 
-def test_a_flag_may_serve_some_of_a_studys_methods_and_its_finished_runs_outlive_an_edit(scenes, tmp_path):
+def test_a_flag_may_serve_some_of_a_studys_methods_and_its_finished_runs_outlive_an_edit(scenes, tmp_path, monkeypatch):
+    # test_report.py covers the selection and the report that end a study.
+    monkeypatch.setattr("study.subprocess", SimpleNamespace(run=lambda _: SimpleNamespace(returncode=0)))
     flags = [*QUICK, "--data", scenes, "--epochs", 1, "--t1", 0.1, "--seeds", 1, "--out", tmp_path, "--experiments"]
     assert "--t1 would do nothing in any run" in refusal(call, "study", *flags, "baseline", "cpa")
     call("study", *flags, "baseline", "curriculum")

@@ -134,7 +134,8 @@ def test_two_processes_take_the_same_steps_as_one(scenes, tmp_path, flags):
 
 def test_two_processes_run_cpa_and_score_each_image_once(scenes, tmp_path):
     # DDP itself refuses a second step if any parameter went without a gradient.
-    flags = ["--data", scenes, "--out", tmp_path / "run", "--epochs", 16, "--keep", 1, "--gradient-checkpointing"]
+    flags = ["--data", scenes, "--out", tmp_path / "run", "--epochs", 2, "--min-steps", 80, "--keep", 1]
+    flags += ["--gradient-checkpointing"]
     finish(spawn(*TORCHRUN, "train.py", *QUICK, *flags))
     assert all(line["pair_share"] == 1 and len(line["routing"]) == 2 for line in steps_of(tmp_path / "run")[:5])
     flags = [tmp_path / "run", "--split", "train", "--batch-size", 2, "--out"]

@@ -49,7 +49,8 @@ def graphs():
     return counters["stats"]["unique_graphs"]
 
 
-def test_the_compiler_gives_the_eager_losses_and_gradients(compiler):
+def test_the_compiler_gives_the_eager_losses_and_gradients(compiler, monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)  # scalar C++ builds much sooner
     torch.manual_seed(0)
     florence, processor = demo.make_tiny(CLASSES, 64)
     net = net_of(florence, processor, method="cpa")
