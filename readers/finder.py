@@ -23,8 +23,11 @@ def shared_depth(first: Parts, second: Parts) -> int:
 
 def nearest(paths: Sequence[Parts], closeness: Callable[[Parts], Any]) -> list[Parts]:
     """The closest paths. Several are a tie, which the caller must not break by guessing."""
-    best = max(map(closeness, paths), default=None)
-    return [path for path in paths if closeness(path) == best]
+    if len(paths) < 2:
+        return list(paths)
+    scores = [closeness(path) for path in paths]
+    best = max(scores)
+    return [path for path, score in zip(paths, scores, strict=True) if score == best]
 
 
 class Finder:

@@ -21,7 +21,9 @@ from runtime.files import read_json
 
 MARKS = ("cut_off", "looping")  # flags of an image's output, stored with each of its boxes
 ENOUGH_BOXES = 10  # to tell their format from
-BOX_KEYS = "id image_id category_id bbox area iscrowd segmentation attributes"  # none is a score
+BOX_KEYS = {  # none of them is a score
+    "id", "image_id", "category_id", "bbox", "area", "iscrowd", "segmentation", "attributes",
+}  # fmt: skip
 
 
 def read_with_truth(path: Path, annotations: Path) -> tuple[Annotations, list[sv.Detections]]:
@@ -87,13 +89,13 @@ def read_any_predictions(
 def check_box_format(frames: Sequence[Frame], detections: Sequence[sv.Detections]) -> None:
     """Corners, when read as a width and height, would give a low but plausible mAP."""
     boxes = np.concatenate([found.xyxy for found in detections])
-    sizes = np.repeat([frame.size for frame in frames], list(map(len, detections)), axis=0)
     if len(boxes) < ENOUGH_BOXES:
         return
     bboxes = sv.xyxy_to_xywh(boxes)
     need = "each bbox must be x, y, width and height, in pixels"
     if bboxes.max() <= 1.01:
         raise ValueError(f"its boxes look like fractions of the image; {need}")
+    sizes = np.repeat([frame.size for frame in frames], list(map(len, detections)), axis=0)
     leave_the_image = (boxes[:, 2:] > 1.05 * sizes).any(1)
     if (bboxes[:, 2:] >= bboxes[:, :2]).all() and leave_the_image.mean() > 0.1:
         raise ValueError(f"its boxes look like corners (x1, y1, x2, y2); {need}")
@@ -142,12 +144,12 @@ def check_images(theirs: Entries, frames: Sequence[Frame]) -> None:
 
 def read_scores(entries: Entries) -> np.ndarray:
     """Without scores all boxes get 1, unless an unknown key may be a score by another name."""
-    values, known = [], set(BOX_KEYS.split())
+    values = []
     for entry in entries:
         attributes = entry.get("attributes")  # where CVAT keeps it
         fields = (attributes if isinstance(attributes, dict) else {}) | dict(entry)
         values.append(fields.get("score", fields.get("confidence")))
-    if values.count(None) == len(values) and all(entry.keys() <= known for entry in entries):
+    if values.count(None) == len(values) and all(entry.keys() <= BOX_KEYS for entry in entries):
         return np.ones(len(entries))
     if None in values:
         raise KeyError("score")

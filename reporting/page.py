@@ -173,8 +173,9 @@ class StudyPage:
     def add_training(self) -> None:
         logs = {}
         for experiment in self.study.shown:
-            if experiment.runs[0].read_log():
-                logs[self.study.names[experiment]] = [run.read_log() for run in experiment.runs]
+            seeds = [run.read_log() for run in experiment.runs]
+            if seeds[0]:
+                logs[self.study.names[experiment]] = seeds
         if logs:
             self.paragraphs.append("### Training")
             caption = "Validation during training uses only the few images that `--watch` sets."

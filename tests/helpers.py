@@ -4,7 +4,6 @@ import copy
 import importlib
 import io
 import json
-import os
 import subprocess
 import sys
 from contextlib import redirect_stdout
@@ -74,7 +73,6 @@ def spawn(*args, cwd=ROOT):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
     )
 
 
