@@ -17,8 +17,7 @@ from typing import Any, Literal
 import torch
 import tyro
 
-from benchmark import gpu_check, measure, training, whole_run, workload
-from benchmark.text import as_text
+from benchmark import detection, gpu_check, launches, measure, training, whole_run, workload
 from benchmark.workload import Case, Setup
 from runtime.cli import Problem, Switch, one_line_errors, say
 from runtime.parallel import Precision, compute_dtype, use_device
@@ -37,6 +36,7 @@ CASES = {
     "detect_best_batch": Case("detect", 768, 8, best_batch=True),
 }
 NAMES = [*CASES, "frame_cache", "launches", "files_to_map"]
+SIDES = {"baseline": "transformers", "ours": "CrossVL", "compiled": "compiled transformers"}
 FOR_A_GPU = ("train_defaults", "detect_best_batch")  # a CPU runs them only by name
 
 
@@ -57,69 +57,58 @@ class Options:
     shape: Literal["base", "tiny"] = "base"  # Florence-2-base's shape, or the demo's for a test
 
 
-def sized(case: Case, options: Options, on_gpu: bool) -> Case:
+def run_case(name: str, options: Options, setup: Setup, folder: Path) -> dict[str, Any]:
+    on_gpu = setup.device.type == "cuda"
+    case = CASES.get(name, CASES["train_768"])
     if options.shape == "tiny":
         case = replace(case, size=64)
     if case.task == "train":
-        return replace(case, batch=options.batch_size or (8 if on_gpu else case.batch))
+        case = replace(case, batch=options.batch_size or (8 if on_gpu else case.batch))
     if case.best_batch and on_gpu:
-        return replace(case, batch=1024)
-    return case
+        case = replace(case, batch=1024)
+    sides = list(SIDES)[: 3 if setup.compile and case.task == "train" else 2]
 
-
-def run(options: Options, device: torch.device, folder: Path) -> dict[str, Any]:
-    on_gpu = device.type == "cuda"
-    compile = on_gpu if options.compile is None else options.compile
-    setup = Setup(folder / "model", device, options.precision, compile)
-    workload.save_model(options.shape, setup.model)
-    peak = measure.matmul_peak(device, options.precision)
-    torch.cuda.empty_cache()
-    cases: dict[str, Any] = {}
-    result = {
-        "device": measure.device_name(device),
-        "precision": str(compute_dtype(options.precision, device)).removeprefix("torch."),
-        "shape": options.shape,
-        "matmul_peak_gflops": peak / 1e9,
-        "cases": cases,
-    }
-
-    at_768 = sized(CASES["train_768"], options, on_gpu)
-    for name in options.only or [name for name in NAMES if on_gpu or name not in FOR_A_GPU]:
-        say(f"timing {name}")
-        if name == "launches":
-            result[name] = measure.count_launches(at_768, setup)
-        elif name == "files_to_map":
-            pairs = options.pairs or (256 if on_gpu else 1)
-            result[name] = whole_run.time_run(setup, folder, at_768.size, pairs, options.epochs)
-        elif name == "frame_cache":
-            cases[name] = measure.frame_cache(folder)
-        else:
-            case = sized(CASES[name], options, on_gpu)
-            cases[name] = measure.compare(case, setup, options.repeats or (3 if on_gpu else 1))
-            if case.task == "train":
-                ours = cases[name]["ours"]
-                operations = training.step_operations(options.shape, case)
-                cases[name]["cpa_share"] = ours["cpa_seconds"] / ours["seconds"]
-                cases[name]["peak_share"] = operations / ours["seconds"] / peak
-    return result | {"ratios": ratios_of(cases)}
+    if name == "files_to_map":
+        pairs = options.pairs or (256 if on_gpu else 1)
+        return whole_run.time_run(setup, folder, case.size, pairs, options.epochs)
+    if name == "launches":
+        step = measure.compare(launches.of_a_step, sides, case, setup, 1)
+        token = measure.compare(launches.of_a_token, sides[:2], case, setup, 1)
+        return {"step": step, "token": token}
+    if name == "frame_cache":
+        result, case = measure.frame_cache(folder), replace(case, batch=1)
+    else:
+        work = training.time_side if case.task == "train" else detection.time_side
+        result = measure.compare(work, sides, case, setup, options.repeats or (3 if on_gpu else 1))
+    for figures in result.values():
+        figures["images_per_second"] = case.batch / figures["seconds"]
+    return {"batch": case.batch} | result
 
 
 def ratios_of(cases: dict[str, Any]) -> dict[str, float]:
     """Above 1, our side is the better."""
-
-    def ratio(name: str, key: str, side: str = "baseline") -> float:
-        return cases[name][side][key] / cases[name]["ours"][key]
-
     ratios = {}
     for name, case in cases.items():
-        ratios[name] = ratio(name, "seconds")
+        plain, ours = case["baseline"], case["ours"]
+        ratios[name] = plain["seconds"] / ours["seconds"]
         if "compiled" in case:
-            ratios[f"{name}_compiled"] = ratio(name, "seconds", "compiled")
-    if "train_768" in cases:
-        ratios["train_memory"] = ratio("train_768", "peak_gb")
-    if "detect" in cases:
-        ratios["token_loop"] = ratio("detect", "loop_seconds")
+            ratios[f"{name}_compiled"] = case["compiled"]["seconds"] / ours["seconds"]
+        if name == "train_768":
+            ratios["train_memory"] = plain["peak_gb"] / ours["peak_gb"]
+        if name == "detect":
+            ratios["token_loop"] = plain["loop_seconds"] / ours["loop_seconds"]
     return ratios
+
+
+def as_text(name: str, figures: dict[str, Any], indent: str = "\n  ") -> str:
+    """The figures of a case follow its name, and those of each side get a line below it."""
+    text = f"{SIDES.get(name, name)}:"
+    for key, value in figures.items():
+        if isinstance(value, dict):
+            text += indent + as_text(key, value, indent + "  ")
+        else:
+            text += f"  {key} {value:.5g}"
+    return text
 
 
 @one_line_errors()
@@ -140,10 +129,25 @@ def main() -> None:
         if options.check:
             flags = [flag for flag in sys.argv[1:] if flag != "--check"]
             sys.exit(0 if gpu_check.check(device, flags) else 1)
-        result = run(options, device, Path(folder))
+        on_gpu = device.type == "cuda"
+        compile = on_gpu if options.compile is None else options.compile
+        setup = Setup(Path(folder, "model"), device, options.precision, compile)
+        workload.save_model(options.shape, setup.model)
+        precision = str(compute_dtype(options.precision, device)).removeprefix("torch.")
+        result: dict[str, Any] = {"device": measure.device_name(device), "precision": precision}
+        show = say if options.json else print
+        show(f"This is for {result['device']}, {precision} and the {options.shape} shape.")
+        result |= {"shape": options.shape, "cases": {}}
+        for name in options.only or [name for name in NAMES if on_gpu or name not in FOR_A_GPU]:
+            figures = run_case(name, options, setup, Path(folder))
+            (result["cases"] if "ours" in figures else result)[name] = figures
+            show(as_text(name, figures))
+
+    result["ratios"] = ratios_of(result["cases"])
+    for name, ratio in result["ratios"].items():
+        show(f"{name} {ratio:.2f}x (above 1, CrossVL is the better)")
     if options.json:
-        say(as_text(result))
-    print(json.dumps(result) if options.json else as_text(result))
+        print(json.dumps(result))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ import tyro
 import demo
 from decode.loading import find_checkpoint
 from decode.tiles import MAX_TILES
-from readers.fingerprint import as_text
+from readers.fingerprint import images_seen
 from readers.frames import RULES, Dataset
 from runtime.cli import Problem, Switch, in_a_study
 from runtime.files import read_json
@@ -116,8 +116,6 @@ class Config:
     def for_checkpoint(self, dataset: Dataset, before: dict[str, Any]) -> dict[str, Any]:
         """A checkpoint remembers how it is to be used. `before` is what the model came with."""
         settings = {key: value for key, value in self.settings().items() if key not in NOT_SHARED}
-        trained_on = {frame.origin for frame in dataset.splits["train"] if self.epochs}
-        selected_on = {frame.origin for frame in dataset.splits.get("val", [])}
         usage = {
             "classes": dataset.classes,
             "label": dataset.label,
@@ -127,8 +125,7 @@ class Config:
             "pool_bins": self.pool_bins,
             "chosen_classes": list(self.classes),
             "settings": settings,
-            "trained_on": as_text(dataset.seen | trained_on),
-            "selected_on": as_text(dataset.selected_on | selected_on),
+            **images_seen(dataset, self.epochs),
         }
         if self.epochs == 0 and before["classes"] is None:  # it keeps its own words and positions
             del usage["classes"]

@@ -367,6 +367,13 @@ class TrainingLoader(BatchLoader):
 # The command.
 
 
+def draw_sample(dataset: Dataset, split: str, boxes_in: Callable[[Frame], Any], path: Path) -> None:
+    """Draw a few pairs of a split, each frame with the `sv.Detections` that `boxes_in` gives."""
+    frames = dataset.splits[split]
+    shown = subset(frames, pictures.COLUMNS * len(by_view(frames)))
+    pictures.save(pictures.sheet(shown, boxes_in, dataset), path)
+
+
 @dataclass
 class Options:
     """Say what training would see in a data set."""
@@ -382,11 +389,6 @@ class Options:
 
 @one_line_errors()
 def main() -> None:
-    def ceiling(frames: Sequence[Frame]) -> float | None:
-        return describe.best_possible_map(
-            subset(frames, describe.CEILING_SAMPLE), len(dataset.classes)
-        )
-
     options = tyro.cli(Options)
     folders = [options.folder, options.aerial] if options.aerial else [options.folder]
     if options.export and not is_unused(options.export):
@@ -400,13 +402,10 @@ def main() -> None:
     strict = bool(options.classes)
     dataset = load_dataset(folders, classes=classes, strict=strict, model=options.model)
     pairs = {split: len(find_pairs(frames)) for split, frames in dataset.splits.items()}
-    summary = describe.summarize(dataset, pairs, ceiling)
+    summary = describe.summarize(dataset, pairs)
     if options.sheet:
         refuse_to_overwrite(options.sheet, dataset.files)
-        frames = next(iter(dataset.splits.values()))
-        shown = subset(frames, pictures.COLUMNS * len(by_view(frames)))
-        truth = [pictures.true_boxes(frame) for frame in shown]
-        pictures.save(pictures.sheet(shown, truth, dataset.classes), options.sheet)
+        draw_sample(dataset, next(iter(dataset.splits)), pictures.true_boxes, options.sheet)
     if options.export:
         export.write_dataset(dataset, options.export)
         say(f"exported to {options.export}")

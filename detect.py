@@ -25,7 +25,7 @@ from decode.tiles import resized
 from evaluate import PredictOptions, Threshold, check_threshold, make_detector, mark_looping
 from model import CrossVL
 from readers.media import OUTPUTS, Media, workers_for
-from reporting.annotated import Writer, video_targets, write_records
+from reporting.annotated import Writer, write_records
 from reporting.experiments import cut_off_causes
 from reporting.export import Export
 from runtime.cli import Problem, one_line_errors, say, stop_requests
@@ -69,13 +69,13 @@ def detect_in_media(
     workers = media.workers_for_images(options.prediction.workers)
     detections = boxes_in(media.read_images(shrink, workers), len(media.images))
     yield from writer.images(detections, workers)
-    for name, target in video_targets(media.videos).items():
+    for name in media.videos:
         info = None if stopped() else media.video_info(name)
         if info:
             workers = workers_for(info.width * info.height, options.prediction.workers)
             count = math.ceil(max(0, info.total_frames or 0) / media.stride) or None
             detections = boxes_in(prefetch(shrink, media.read_video(name, count), workers), count)
-            yield from writer.video(name, detections, target, info, workers)
+            yield from writer.video(name, detections, info, workers)
 
 
 def output_folder(out: Path | None, source: Path) -> Path:

@@ -48,7 +48,7 @@ from readers.frames import Dataset, Frame, box_counts, by_view
 from readers.holdout import hold_out_unseen
 from readers.images import FrameCache
 from readers.tiling import with_tiles
-from reporting import explain, terminal
+from reporting import diagnosis, explain, terminal
 from reporting.errors import Matches
 from reporting.experiments import FEWEST_BOXES, split_and_view
 from runtime import parallel
@@ -460,8 +460,8 @@ def main() -> None:
         write_json(options.out, result)
     if MAIN_PROCESS:
         print(json.dumps(result) if options.json else terminal.one_score(name, result))
-    for note in terminal.score_notes({name: result}):
-        say(note)
+    for note in diagnosis.of_figures({name: result}):
+        say(f"note: {note}")
     if options.explain:
         say(f"the errors are explained in {options.explain / explain.PAGE}")
 

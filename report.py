@@ -25,9 +25,9 @@ from reporting import routing_analysis, significance
 from reporting.experiments import Experiment
 from reporting.export import as_coco, shared_ids
 from reporting.lineup import Study
-from reporting.page import StudyPage, detectors_alone, or_left_out
+from reporting.page import Page
 from reporting.results import Detectors
-from reporting.tables import escape_markdown
+from reporting.tables import escaped
 from runtime.cli import Problem, one_line_errors, say
 from runtime.files import read_json, read_text, write_json, write_text
 from runtime.parallel import use_device
@@ -77,14 +77,15 @@ def find_truth(study: Study) -> None:
             if frames:
                 exported, _ = read_coco(Path(), as_coco(frames, shared_ids(dataset)))
                 truths += [truth_of(frames), truth_of(exported.frames)]
-        study.truth[split] = {(truth.get("truth"), truth.get("labels")) for truth in truths}
+        for truth in truths:
+            study.split_of.setdefault((truth.get("truth"), truth.get("labels")), split)
 
 
-def find_other_detectors(runs_dir: Path, left_out: list[str]) -> Detectors:
+def find_other_detectors(runs_dir: Path, page: Page) -> Detectors:
     """Read the files that `evaluate.py --out` or examples/detr.py wrote beside the runs."""
     detectors = {}
     for path in sorted(runs_dir.glob("*.json")):
-        with or_left_out(left_out):
+        with page.or_left_out():
             result = read_json(path)
             if not isinstance(result, dict) or "truth" not in result:
                 continue
@@ -96,32 +97,35 @@ def find_other_detectors(runs_dir: Path, left_out: list[str]) -> Detectors:
 
 
 def add_study(
-    page: StudyPage, against: str | None, detectors: Detectors, device: torch.device
+    page: Page, study: Study, against: str | None, detectors: Detectors, device: torch.device
 ) -> None:
     """The tables need only the runs' results. The rest is left out if the data is gone."""
-    study = page.study
     runs = [run for experiment in study.experiments for run in experiment.runs]
     oldest = min(runs, key=lambda run: run.config()["rules"])  # newer ones record their class ids
     dataset = cache(partial(load_run_data, oldest))
 
     def analysis_of(run: Run) -> dict[str, Any]:
-        stored = routing_analysis.stored(run)
-        return stored or routing_analysis.analyse(run, dataset(), BatchLoader, device)
+        file = run.selected() / routing_analysis.FILE
+        if file.is_file():
+            return read_json(file)
+        return routing_analysis.analyse(run, dataset(), BatchLoader, device)
 
-    comparisons = significance.compare_all(study, study.find(against))
+    comparisons = []
+    for experiment in study.experiments:
+        other = study.find(against) or study.neighbour_of(experiment)
+        if other and other is not experiment:
+            comparisons.append(significance.compare(experiment, other, study))
     if comparisons:
-        with or_left_out(page.left_out, "the bootstrap: "):
+        with page.or_left_out("the bootstrap: "):
             significance.add_bootstrap(comparisons, study, dataset())
     if detectors:
         find_truth(study)
-    page.add_heading()
-    page.add_main_tables()
-    page.add_comparisons(comparisons, study.find(against))
-    page.add_details(detectors)
-    with or_left_out(page.left_out, "some figures: "):
-        page.add_training()
-        page.add_routing(analysis_of)
-        page.add_detections(dataset())
+    page.add_heading(study)
+    page.add_tables(study, comparisons, detectors)
+    with page.or_left_out("some figures: "):
+        page.add_training(study)
+        page.add_routing(study, analysis_of)
+        page.add_detections(study, dataset())
 
 
 def check_is_ours(runs_dir: Path) -> None:
@@ -151,11 +155,10 @@ def replacing_last_report(folder: Path) -> Iterator[None]:
 def main() -> None:
     options = tyro.cli(Options)
     runs_dir, against = options.runs_dir, options.against
-    folder = runs_dir / "report"
     check_is_ours(runs_dir)
-    left_out: list[str] = []
-    studies = find_studies(runs_dir, left_out)
-    detectors = find_other_detectors(runs_dir, left_out)
+    page = Page(runs_dir / "report")
+    studies = find_studies(runs_dir, page.left_out)
+    detectors = find_other_detectors(runs_dir, page)
     if not studies and not detectors:
         cause = "no finished run lies directly inside it, and no file from evaluate.py --out"
         raise Problem(f"{runs_dir}: {cause}; give the folder that holds the runs")
@@ -163,19 +166,17 @@ def main() -> None:
         names = "; ".join(name for study in studies for name in study.names.values()) or "none"
         raise Problem(f"--against {against}: no experiment or run has that name; there are {names}")
 
-    paragraphs = [HEADING, "Figures are in percent, as mean ± sample deviation over seeds."]
-    with use_device(options.device) as device, replacing_last_report(folder):
+    page.paragraphs += [HEADING, "Figures are in percent, as mean ± sample deviation over seeds."]
+    with use_device(options.device) as device, replacing_last_report(page.folder):
         for number, study in enumerate(studies, start=1):
-            page = StudyPage(study, folder, f"{number}-" if len(studies) > 1 else "", left_out)
-            add_study(page, against, detectors, device)
-            paragraphs += page.paragraphs
-        paragraphs += detectors_alone(detectors, studies, folder)
-    if left_out:
-        paragraphs.append("## Left out")
-        paragraphs.append("\n".join(f"- {escape_markdown(line)}" for line in left_out))
+            page.prefix, page.label = f"{number}-" if len(studies) > 1 else "", study.label
+            add_study(page, study, against, detectors, device)
+        page.add_detectors_alone(detectors, studies)
+    if page.left_out:
+        page.paragraphs += ["## Left out", *(f"- {escaped(line)}" for line in page.left_out)]
 
-    write_text(runs_dir / "report.md", "\n\n".join(paragraphs) + "\n")
-    for line in left_out:
+    write_text(runs_dir / "report.md", "\n\n".join(page.paragraphs) + "\n")
+    for line in page.left_out:
         say(f"left out {line}")
     print(runs_dir / "report.md")
 

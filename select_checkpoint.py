@@ -9,6 +9,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import lru_cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,13 @@ import tyro
 from tyro.conf import Positional
 
 from config import defining_settings
-from data import BatchLoader, load_run_data, subset
+from data import BatchLoader, draw_sample, load_run_data
 from decode import Detector
 from evaluate import PredictOptions, Scorer, detect_in_frames, evaluate, make_detector
 from model import CrossVL
 from readers.frames import Dataset, by_view
-from reporting import explain, model_card, pictures, routing_analysis, terminal
-from reporting.experiments import Experiment, split_and_view, stored_predictions
+from reporting import explain, model_card, routing_analysis, terminal
+from reporting.experiments import FIGURES, KINDS, Experiment, split_and_view, stored_predictions
 from runtime import checkpoints
 from runtime.cli import MAIN_PROCESS, Problem, one_line_errors, or_a_note, say
 from runtime.files import read_json
@@ -75,8 +76,7 @@ def select(run: Run, dataset: Dataset, device: torch.device) -> None:
     barrier()  # wait for the main process to finish writing
     config = run.config()
     settings = config["settings"]
-    held_out = [split for split in dataset.splits if split != "train"]
-    views = {split: list(by_view(dataset.splits[split])) for split in held_out}
+    views = dataset.scored_views()
 
     @lru_cache(maxsize=1)
     def detector_of(epoch: int) -> Detector:
@@ -124,11 +124,7 @@ def describe_run(run: Run, epoch: int, dataset: Dataset, device: torch.device) -
         for view, frames in by_view(dataset.splits[split]).items():
             detections = stored_predictions(run.checkpoint(epoch), dataset, split, view)
             found.update(zip(map(id, frames), detections, strict=True))
-        views = len(by_view(dataset.splits[split]))
-        shown = subset(dataset.splits[split], pictures.COLUMNS * views)
-        detections = [found[id(frame)] for frame in shown]
-        sheet = pictures.sheet(shown, detections, dataset.classes, dataset.label)
-        pictures.save(sheet, run.folder / "detections.png")
+        draw_sample(dataset, split, lambda frame: found[id(frame)], run.folder / "detections.png")
         explain.write_runs_page(run, epoch, dataset)
 
 
@@ -164,7 +160,10 @@ def summarize(experiment: Experiment) -> dict[str, Any]:
     }
     for split in first["gap"]:
         summary["gap"][split] = experiment.gap(split)
-        summary[split] = {view: experiment.all_means(split, view) for view in first[split]}
+        summary[split] = {view: {} for view in first[split]}
+        for view, kind in product(first[split], KINDS):
+            means = {key: experiment.mean(split, view, key, kind) for key in FIGURES}
+            summary[split][view][kind] = means
     return summary
 
 

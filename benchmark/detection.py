@@ -2,7 +2,8 @@
 both are made to write outputs as long as the case's targets."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -115,24 +116,14 @@ def make_side(side: str, case: Case, setup: Setup) -> tuple[CrossVL, Detect]:
 def time_side(side: str, case: Case, setup: Setup) -> dict[str, float]:
     net, detect = make_side(side, case, setup)
     images, targets = workload.make_examples(case, net)
-
-    def time_a_share(share: int) -> dict[str, float]:
-        """Time one of `share` equal batches with the same mix of lengths, and scale the time up."""
-        order = np.argsort([len(target) for target in targets])[share // 2 :: share]
-        sample = [targets[index] for index in sorted(order)]
-        seconds, loop_seconds = timed(partial(detect, images[: len(sample)], sample), setup.device)
-        scale = len(targets) / len(sample)
-        rows = len(sample)
-        if side == "ours" and case.best_batch:
-            rows = min(rows, make_detector(net, PredictOptions()).most_rows())
-        return {"seconds": seconds * scale, "loop_seconds": loop_seconds * scale, "batch": rows}
-
     warm_up = 2 * ENCODER_BATCH if setup.device.type == "cuda" or setup.compile else 1
     detect(images[:warm_up], [[target[0], target[-1]] for target in targets[:warm_up]])
-    if side == "ours" or not case.best_batch:
-        return time_a_share(1)
-    tries = [time_a_share(8)]
-    for share in (4, 2, 1):
-        with suppress(torch.OutOfMemoryError):
-            tries.append(time_a_share(share))
+
+    tries: list[dict[str, float]] = []  # plain transformers' best batch may be a smaller one
+    for parts in (8, 4, 2, 1) if case.best_batch and side == "baseline" else (1,):
+        batch = case.batch // parts
+        examples = workload.make_examples(replace(case, batch=batch), net)
+        with suppress(torch.OutOfMemoryError) if tries else nullcontext():
+            seconds, loop = timed(partial(detect, *examples), setup.device)
+            tries.append({"seconds": seconds * parts, "loop_seconds": loop * parts, "batch": batch})
     return min(tries, key=lambda times: times["seconds"])

@@ -1,15 +1,12 @@
-"""`bench.py --check`: the benchmarks and tests for a new GPU, as one page of Markdown.
-
-Each part runs in a process of its own, and prints as it ends. A failure stops no other part.
-"""
+"""`bench.py --check`: the benchmarks and tests for a new GPU, as one page of Markdown."""
 
 import os
 import platform
-import subprocess
 import sys
 import time
 from contextlib import suppress
 from importlib.metadata import version
+from subprocess import PIPE, STDOUT, TimeoutExpired
 
 import psutil
 import torch
@@ -28,32 +25,25 @@ PARTS = (  # the most useful first; compiling takes minutes, so it comes last
     "bench.py --only detect_best_batch",
     "bench.py --only launches",
 )
-MOST_LINES = 80  # of a part's output
+MOST_LINES = 100  # of a part's output
 
 
 def run_part(arguments: list[str], seconds: float) -> bool:
     """Run one part and print its output. Running out of time does not count as failing."""
     start = time.monotonic()
-    process = subprocess.Popen(
-        [sys.executable, "-X", "utf8", *arguments],
-        cwd=ROOT,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        encoding="utf-8",
-        errors="replace",
-    )
+    command = [sys.executable, "-X", "utf8", *arguments]
+    process = psutil.Popen(command, cwd=ROOT, stdout=PIPE, stderr=STDOUT)
     try:
         output, _ = process.communicate(timeout=seconds)
         verdict = "FAILED" if process.returncode else "passed"
-    except subprocess.TimeoutExpired:
-        for child in psutil.Process(process.pid).children(recursive=True):
+    except TimeoutExpired:
+        for each in [*process.children(recursive=True), process]:
             with suppress(psutil.NoSuchProcess):
-                child.kill()
-        process.kill()
+                each.kill()
         output, _ = process.communicate()
         verdict = "out of time"
     heading = f"## `python {' '.join(arguments)}`: {verdict}, {time.monotonic() - start:.0f} s"
-    lines = output.rstrip().splitlines()[-MOST_LINES:]
+    lines = output.decode(errors="replace").rstrip().splitlines()[-MOST_LINES:]
     print("\n".join(["", heading, "```text", *lines, "```"]), flush=True)
     return verdict != "FAILED"
 

@@ -1,59 +1,42 @@
-"""What the host launches for a training step and for a token, and where their time goes.
+"""Counts the kernels and CUDA graphs that the host launches, or on a CPU torch's operators."""
 
-On a GPU a launch is a kernel or a whole CUDA graph. On a CPU it is a call to one of torch's
-operators, and what the compiler has fused is not counted there.
-"""
-
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-import torch
-from torch.autograd import DeviceType
 from torch.profiler import profile
 
 from benchmark import detection, training, workload
 from benchmark.workload import Case, Setup
+from runtime.cli import say
 
-COSTLIEST = 25
 BOXES = 8  # in the shorter of two outputs, whose difference leaves the token loop alone
 
 
-def trace(work: Callable[[], object], device: torch.device) -> tuple[int, Counter[str]]:
-    """Return the number of launches and each kernel's milliseconds, after a round to warm up."""
-    work()
+def launches(work: Callable[[], object], setup: Setup, show_costliest: bool) -> int:
+    work()  # to warm up
     with profile() as profiler:
-        workload.timed(work, device)
-    launches = 0
-    milliseconds: Counter[str] = Counter()
-    for event in profiler.events():
-        if device.type != "cuda":
-            launches += event.cpu_parent is None
-            milliseconds[event.name] += event.self_cpu_time_total / 1000
-        elif event.device_type == DeviceType.CUDA:
-            milliseconds[event.name] += event.device_time_total / 1000
-        else:
-            launches += "LaunchKernel" in event.name or "GraphLaunch" in event.name
-    return launches, milliseconds
+        workload.timed(work, setup.device)
+    on_gpu = setup.device.type == "cuda"
+    if show_costliest:
+        order = "self_device_time_total" if on_gpu else "self_cpu_time_total"
+        say(profiler.key_averages().table(order, row_limit=25))
+    if on_gpu:
+        return sum("Launch" in event.name for event in profiler.events())
+    return sum(event.cpu_parent is None for event in profiler.events())
 
 
-def of_a_step(side: str, case: Case, setup: Setup) -> dict[str, Any]:
-    launches, milliseconds = trace(training.make_step(side, case, setup)[1], setup.device)
-    return {"launches": launches, "costliest": milliseconds.most_common(COSTLIEST)}
+def of_a_step(side: str, case: Case, setup: Setup) -> dict[str, float]:
+    return {"launches": launches(training.make_step(side, case, setup)[1], setup, side == "ours")}
 
 
-def of_a_token(side: str, case: Case, setup: Setup) -> dict[str, Any]:
-    """Profile one step of the token loop, which writes a token for each of the case's images."""
+def of_a_token(side: str, case: Case, setup: Setup) -> dict[str, float]:
+    """One step of the token loop writes a token for each of the case's images."""
     net, detect = detection.make_side(side, case, setup)
     images, _ = workload.make_examples(case, net)
-    traces = []
+    counts = []
     for boxes in (BOXES, 2 * BOXES):
         locations = [net.vocabulary.first_bin] * 4 * boxes
         target = [net.vocabulary.bos, *net.vocabulary.names[0], *locations, net.vocabulary.eos]
-        traces.append(trace(partial(detect, images, [target] * len(images)), setup.device))
-
-    (few, short), (many, long) = traces
-    tokens = 4 * BOXES
-    costliest = [(name, time / tokens) for name, time in (long - short).most_common(COSTLIEST)]
-    return {"launches": round((many - few) / tokens, 1), "costliest": costliest}
+        work = partial(detect, images, [target] * len(images))
+        counts.append(launches(work, setup, side == "ours" and boxes > BOXES))
+    return {"launches": (counts[1] - counts[0]) / (4 * BOXES)}

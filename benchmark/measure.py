@@ -2,28 +2,27 @@
 
 import multiprocessing
 import os
-import statistics
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
 import psutil
 import torch
 
-from benchmark import detection, launches, training, workload
+from benchmark import workload
 from benchmark.workload import Case, Setup, timed
 from fast import compiling
 from readers.frames import Frame
 from readers.images import FrameCache
-from runtime.cli import Problem, say
-from runtime.parallel import Precision, autocast, use_device
+from runtime.cli import Problem
+from runtime.parallel import use_device
 
 Side = Callable[[str, Case, Setup], dict[str, Any]]
-SAMPLE_SECONDS = 0.01  # between two looks at a process's memory
 
 
 def in_worker(work: Side, side: str, case: Case, setup: Setup) -> dict[str, Any]:
@@ -45,40 +44,21 @@ def in_new_process(work: Side, side: str, case: Case, setup: Setup) -> dict[str,
         try:
             while not future.done():
                 resident = max(resident, worker.memory_info().rss)
-                wait([future], SAMPLE_SECONDS)
+                wait([future], timeout=0.01)
             return {"peak_gb": resident / 1e9} | future.result()
         except (BrokenProcessPool, psutil.NoSuchProcess):
             cause = "a side's process was killed, most likely for memory"
             raise Problem(f"{cause}; try a smaller --batch-size") from None
 
 
-def compare(case: Case, setup: Setup, repeats: int) -> dict[str, Any]:
+def compare(work: Side, sides: list[str], case: Case, setup: Setup, repeats: int) -> dict[str, Any]:
     """The sides take turns, and each figure is the median of the rounds."""
-    time_side = training.time_side if case.task == "train" else detection.time_side
-    rounds: dict[str, list[dict[str, float]]] = {"baseline": [], "ours": []}
-    if case.task == "train" and setup.compile:
-        rounds["compiled"] = []
-    for _ in range(repeats):
-        for side, measured in rounds.items():
-            measured.append(in_new_process(time_side, side, case, setup))
-            say(f"  {side}: {case.batch / measured[-1]['seconds']:.3g} images a second")
-
-    result: dict[str, Any] = {"batch": case.batch}
+    rounds: dict[str, list[dict[str, float]]] = {side: [] for side in sides}
+    for side in sides * repeats:
+        rounds[side].append(in_new_process(work, side, case, setup))
+    result = {}
     for side, measured in rounds.items():
-        result[side] = {}
-        for key in measured[0]:
-            result[side][key] = statistics.median(figures[key] for figures in measured)
-        result[side]["images_per_second"] = case.batch / result[side]["seconds"]
-    return result
-
-
-def count_launches(case: Case, setup: Setup) -> dict[str, Any]:
-    result: dict[str, Any] = {"step": {}, "token": {}}
-    for side in ("baseline", "ours"):
-        result["step"][side] = in_new_process(launches.of_a_step, side, case, setup)
-        result["token"][side] = in_new_process(launches.of_a_token, side, case, setup)
-    if setup.compile:
-        result["step"]["compiled"] = in_new_process(launches.of_a_step, "compiled", case, setup)
+        result[side] = {key: median(each[key] for each in measured) for key in measured[0]}
     return result
 
 
@@ -87,21 +67,11 @@ def frame_cache(folder: Path) -> dict[str, Any]:
     workload.make_image((3840, 2160)).save(folder / "frame.png", compress_level=1)
     none = np.empty(0)
     frame = Frame(1, "frame.png", (3840, 2160), none, none, none, none, folder / "frame.png")
-    result: dict[str, Any] = {"batch": 1}
+    result = {}
     for side in ("baseline", "ours"):
         load = partial(FrameCache(768, enabled=side == "ours", folder=folder).batch, [frame])
-        seconds = statistics.median(timed(load, torch.device("cpu"))[0] for _ in range(7))
-        result[side] = {"seconds": seconds, "images_per_second": 1 / seconds}
+        result[side] = {"seconds": median(timed(load, torch.device("cpu"))[0] for _ in range(7))}
     return result
-
-
-def matmul_peak(device: torch.device, precision: Precision) -> float:
-    """Return the operations a second in the fastest of five large matrix products."""
-    side = 8192 if device.type == "cuda" else 2048
-    with autocast(device, precision):
-        matrix = torch.eye(side, device=device) @ torch.randn(side, side, device=device)
-        seconds = min(timed(lambda: matrix @ matrix, device)[0] for _ in range(5))
-    return 2 * side**3 / seconds
 
 
 def device_name(device: torch.device) -> str:

@@ -1,8 +1,4 @@
-"""The sides of a training case. All run train.py's step on model.py's network.
-
-`baseline` is plain transformers, `compiled` is the same under torch.compile, and `ours` has the
-fast path.
-"""
+"""The sides of a training case. All run train.py's step on model.py's network."""
 
 import warnings
 from collections.abc import Callable
@@ -10,12 +6,10 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from torch.utils.flop_counter import FlopCounterMode
 
 from benchmark import workload
 from benchmark.workload import NOT_FAST, Case, Setup, timed
 from config import Config
-from cpa import CPA
 from data import Step
 from fast import speed_up_training
 from model import Batch, CrossVL
@@ -60,7 +54,6 @@ def time_side(side: str, case: Case, setup: Setup) -> dict[str, float]:
     steps = STEPS_ON_A_GPU if setup.device.type == "cuda" else 1
     seconds, _ = timed(lambda: [step() for _ in range(steps)], setup.device)
     result = {"seconds": seconds / steps / case.accumulation}
-    net.zero_grad()
     if side == "ours":
         result["cpa_seconds"] = cpa_seconds(net, workload.make_batch(case, net).to(setup.device))
     return result
@@ -69,33 +62,15 @@ def time_side(side: str, case: Case, setup: Setup) -> dict[str, float]:
 def cpa_seconds(net: CrossVL, batch: Batch) -> float:
     """Time CPA alone, without compiling. The difference between two whole steps would be noise."""
     device, width = net.florence.device, net.florence.config.text_config.d_model
-    cpa = CPA(width).to(device)
-    optimizer = make_optimizer(cpa.parameters(), net.config)
+    optimizer = make_optimizer(net.cpa.parameters(), net.config)
     shape = len(batch.lengths), net.processor.num_image_tokens, width
     visual = torch.randn(shape, device=device, requires_grad=True)
     text = torch.randn(*batch.mask.shape, width, device=device, requires_grad=True)
 
     def step() -> None:
         with autocast(device, net.config.precision):
-            out = cpa(visual, text, batch.mask)
+            out = net.cpa(visual, text, batch.mask)
         (out["align"] + out["entropy"]).mean().backward()
         optimizer.step()
 
-    step()  # makes Adam's moments
-    return timed(step, device)[0]
-
-
-def step_operations(shape: str, case: Case) -> int:
-    """Count a micro-batch's FLOPs in plain Florence-2 without padding, as three forward passes."""
-    with torch.device("meta"):
-        florence, processor = workload.make_model(shape)
-    florence.config.crossvl = {"classes": workload.CLASSES}
-    net = CrossVL(florence, processor, Config("baseline")).to("meta").eval()
-    counts = workload.box_counts(case.batch, case.sparse)
-    with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
-        for target in workload.make_targets(counts, net.vocabulary):
-            _, memory = net.encode(torch.empty(1, case.size, case.size, 3))
-            tokens, mask = torch.tensor([target]), torch.zeros(1, 1, len(target), len(target))
-            text = florence.model.language_model.decoder(tokens, mask, memory).last_hidden_state
-            florence.lm_head(text)
-    return 3 * counter.get_total_flops()
+    return min(timed(step, device)[0] for _ in range(2))  # the first makes Adam's moments

@@ -5,7 +5,7 @@ import os
 import statistics
 import subprocess
 import sys
-import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,41 +14,32 @@ import numpy as np
 from benchmark import workload
 from benchmark.workload import Setup
 from runtime.cli import Problem
-from runtime.files import write_json
+from runtime.files import write_text
 from runtime.run_folder import Run
 
 ROOT = Path(__file__).parents[1]
 MAVREC_PAIRS = {"train": 8605, "val": 538, "test": 1614}
-WIDTH, HEIGHT = 3840, 2160
+SIZE = 3840, 2160
 LINKS = 1000  # frames that share one picture's bytes, which spares the disk
 
 
-def write_view(folder: Path, counts: list[int], seed: int) -> None:
-    rng = np.random.default_rng(seed)
-    folder.mkdir(parents=True)
-    images, boxes = [], []
-    for number, count in enumerate(rng.permutation(counts).tolist()):
-        name = f"scene_{seed // 2}_replica_{number:06}.PNG"
-        if number % LINKS == 0:
-            original = folder / name
-            workload.make_image((WIDTH, HEIGHT), seed).save(original, compress_level=1)
-        else:
-            os.link(original, folder / name)
-        images.append({"id": number, "file_name": name, "width": WIDTH, "height": HEIGHT})
-        for x, y in rng.integers((WIDTH - 40, HEIGHT - 40), size=(count, 2)).tolist():
-            label = int(rng.choice(workload.COMMON_LABELS))
-            boxes.append({"image_id": number, "category_id": label, "bbox": [x, y, 40, 40]})
-    categories = [{"id": label, "name": name} for label, name in enumerate(workload.CLASSES)]
-    coco = {"images": images, "annotations": boxes, "categories": categories}
-    write_json(folder / "annotations.json", coco, indent=None)
-
-
 def write_replica(folder: Path, training_pairs: int) -> None:
-    for number, (split, share) in enumerate(MAVREC_PAIRS.items()):
+    rng = np.random.default_rng(0)
+    write_text(folder / "classes.txt", "\n".join(workload.CLASSES))
+    for split, share in MAVREC_PAIRS.items():
         pairs = math.ceil(share * training_pairs / MAVREC_PAIRS["train"])
-        counts = workload.box_counts(2 * pairs)
-        write_view(folder / split / "aerial", counts[:pairs], seed=2 * number)
-        write_view(folder / split / "ground", counts[pairs:], seed=2 * number + 1)
+        for number, count in enumerate(workload.box_counts(2 * pairs)):
+            view = "aerial" if number < pairs else "ground"
+            image = folder / split / view / f"{split}_{number % pairs:06}.png"
+            rows = []
+            for x, y in rng.uniform(0.01, 0.99, (count, 2)):
+                rows.append(f"{rng.choice(workload.COMMON_LABELS)} {x:.4f} {y:.4f} 0.01 0.02")
+            write_text(image.with_suffix(".txt"), "\n".join(rows))
+            if number % LINKS == 0:
+                original = image
+                workload.make_image(SIZE, seed=share + number).save(image, compress_level=1)
+            else:
+                os.link(original, image)
 
 
 def time_run(setup: Setup, folder: Path, size: int, pairs: int, epochs: int) -> dict[str, Any]:
@@ -62,16 +53,10 @@ def time_run(setup: Setup, folder: Path, size: int, pairs: int, epochs: int) -> 
         command.append("--compile" if setup.compile else "--no-compile")
     env = os.environ | {"CROSSVL_CACHE": str(folder / "cache")}
 
-    start = time.perf_counter()
-    ended = subprocess.run(list(map(str, command)), env=env, stdout=subprocess.DEVNULL)
-    seconds = time.perf_counter() - start
+    train = partial(subprocess.run, list(map(str, command)), env=env, stdout=subprocess.DEVNULL)
+    seconds, ended = workload.timed(train, setup.device)
     if ended.returncode:
         raise Problem("train.py failed, for the reason above")
-
-    steps = [line for line in Run(folder / "run").read_log() if "step" in line]
-    return {
-        "pairs": pairs,
-        "epochs": epochs,
-        "seconds": seconds,
-        "train_images_per_second": statistics.median(step["images_per_second"] for step in steps),
-    }
+    log = Run(folder / "run").read_log()
+    speed = statistics.median(line["images_per_second"] for line in log if "step" in line)
+    return {"pairs": pairs, "epochs": epochs, "seconds": seconds, "train_images_per_second": speed}

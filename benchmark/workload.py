@@ -58,19 +58,10 @@ def make_model(shape: str) -> tuple[Any, Any]:
     if shape == "tiny":
         return demo.make_tiny(CLASSES, 64)
     tokenizer = demo.make_tokenizer(CLASSES)
-    text = {
-        "model_type": "bart",
-        "vocab_size": 51328,
-        "d_model": 768,
-        "attention_dropout": 0.1,
-        "activation_dropout": 0.1,
-        "encoder_layers": 6,
-        "encoder_attention_heads": 12,
-        "encoder_ffn_dim": 3072,
-        "decoder_layers": 6,
-        "decoder_attention_heads": 12,
-        "decoder_ffn_dim": 3072,
-    }
+    text = {"model_type": "bart", "vocab_size": 51328, "d_model": 768}
+    text |= {"attention_dropout": 0.1, "activation_dropout": 0.1}
+    for part in ("encoder", "decoder"):
+        text |= {f"{part}_layers": 6, f"{part}_attention_heads": 12, f"{part}_ffn_dim": 3072}
     config = Florence2Config(
         text_config=text,
         vision_config={"projection_dim": 768},

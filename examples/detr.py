@@ -4,37 +4,36 @@
     python examples/detr.py --data PHOTOS --method cpa
     python examples/detr.py --data MAVREC --model SenseTime/deformable-detr --image-size 800
 
-The data, the curriculum, CPA, the training step, the scorer and the selection all come from the
-root's files. The figures go beside the run's folder, where report.py finds them.
+The data, curriculum, CPA, training step, scorer and selection all come from the root's files.
 """
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
 import supervision as sv
 import torch
 import tyro
-from torch import Tensor, nn
-from torchvision.ops import box_convert
 from transformers import AutoImageProcessor, AutoModelForObjectDetection
+from transformers.image_transforms import corners_to_center_format
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the root's files
 
+import data
 from config import Config, Method, check
 from cpa import CPA
-from data import Step, load_training_data, make_curriculum, subset
 from decode.loading import quiet_transformers
 from decode.names import labels_for
 from evaluate import score
 from readers.augment import Augmentation, Variant, change_pixels
-from readers.fingerprint import as_text
+from readers.fingerprint import images_seen
 from readers.frames import Frame, by_view
 from readers.images import FrameCache
-from reporting import pictures, results, routing_analysis, terminal
+from reporting import experiments, explain, results, routing_analysis, tables, terminal
+from reporting.errors import Matches
 from runtime.cli import Problem, one_line_errors, progress
 from runtime.files import is_unused, write_json
 from runtime.parallel import Precision, copy_to_cpu, find_device, prefetch
@@ -58,20 +57,10 @@ class Options:
     image_size: int = 416  # small, for a CPU; small objects need 800 or more
     lr: float = 1e-4
     freeze: Literal["nothing", "vision"] = "vision"  # vision freezes the backbone
-    mosaic: float = 0.0  # these three are train.py's augmentations
-    flip: float = 0.5
+    flip: float = 0.5  # these two are train.py's augmentations
     zoom: float = 0.3
     precision: Precision = "auto"  # of training; auto is fp16 on CUDA and fp32 elsewhere
     device: str = "auto"
-
-
-@dataclass
-class Batch:
-    pixels: Tensor  # RGB from 0 to 255, [B, H, W, 3]
-    truth: Sequence[Variant] = ()  # each image's boxes and labels, in training
-
-    def to(self, device: torch.device) -> "Batch":
-        return Batch(self.pixels.to(device), self.truth)
 
 
 @quiet_transformers()
@@ -93,7 +82,7 @@ def load_detr(name: str, classes: list[str]) -> Any:
     return new
 
 
-class Net(nn.Module):
+class Net(torch.nn.Module):
     """What model.py's `CrossVL` is to Florence-2."""
 
     def __init__(self, config: Config, classes: list[str]) -> None:
@@ -106,14 +95,18 @@ class Net(nn.Module):
         if config.freeze == "vision":
             self.detr.model.backbone.requires_grad_(False)
 
-    def forward(self, batch: Batch) -> dict[str, Any]:
-        device = batch.pixels.device
+    def batch(self, pixels: torch.Tensor, truth: Sequence[Variant] = ()) -> Any:
+        """Of pixels from 0 to 255 [B, H, W, 3] and, in training, each image's boxes."""
+        batch = self.processor(pixels.permute(0, 3, 1, 2), do_resize=False, return_tensors="pt")
+        batch["truth"] = truth
+        return batch
+
+    def forward(self, batch: Any) -> dict[str, Any]:
+        pixels = batch.pixel_values.to(self.detr.device, memory_format=torch.channels_last)
         labels = []
         for each in batch.truth:
-            boxes = box_convert(torch.tensor(each.boxes).float().to(device), "xyxy", "cxcywh")
-            labels.append({"boxes": boxes, "class_labels": torch.tensor(each.labels).to(device)})
-        images = self.processor(list(batch.pixels.permute(0, 3, 1, 2)), return_tensors="pt")
-        pixels = images.pixel_values.contiguous(memory_format=torch.channels_last)  # it is faster
+            boxes = pixels.new_tensor(corners_to_center_format(each.boxes))
+            labels.append({"boxes": boxes, "class_labels": pixels.new_tensor(each.labels).long()})
         outputs = self.detr(pixels, labels=labels or None)
 
         out = {"outputs": outputs}
@@ -125,20 +118,25 @@ class Net(nn.Module):
             out |= self.cpa(outputs.encoder_last_hidden_state, queries, mask)
         return out
 
+    @torch.no_grad()
+    def detect(self, frame: Frame, threshold: float = 0) -> sv.Detections:
+        outputs = self.eval()(self.batch(self.images.batch([frame])))["outputs"]
+        found = self.processor.post_process_object_detection(outputs, threshold, [frame.size[::-1]])
+        return sv.Detections.from_transformers(found[0])  # DETR needs no NMS
+
 
 def train(net: Net, config: Config, frames: list[Frame]) -> dict[int, Any]:
     """Returns the weights of the last epochs, among which one is selected."""
-    augmentation = Augmentation(frames, net.images, config.mosaic, config.flip, config.zoom)
-    curriculum = make_curriculum(config, frames)
+    augmentation = Augmentation(frames, net.images, flip=config.flip, zoom=config.zoom)
+    curriculum = data.make_curriculum(config, frames)
     optimizer = make_optimizer(net.parameters(), config)
     scaler = torch.amp.GradScaler(net.detr.device.type)
 
-    def load(planned: tuple[int, list[int]]) -> Step:
+    def load(planned: tuple[int, list[int]]) -> data.Step:
         number, chosen = planned[0], [frames[image] for image in planned[1]]
-        variants = augmentation.draw([config.seed, number], chosen)
-        pixels = net.images.batch(chosen)
-        batch: Any = Batch(change_pixels(pixels, augmentation.apply(variants, pixels)), variants)
-        return Step(number, [batch], images=len(chosen), tokens=len(chosen))
+        truth, pixels = augmentation.draw([config.seed, number], chosen), net.images.batch(chosen)
+        batch = net.batch(change_pixels(pixels, augmentation.apply(truth, pixels)), truth)
+        return data.Step(number, [batch], images=len(chosen), tokens=len(chosen))
 
     kept = {} if config.epochs else {0: net.state_dict()}
     steps = prefetch(load, curriculum.steps(), config.workers)
@@ -151,34 +149,14 @@ def train(net: Net, config: Config, frames: list[Frame]) -> dict[int, Any]:
     return kept
 
 
-@torch.no_grad()
-def forward_passes(net: Net, frames: Sequence[Frame]) -> Iterator[Any]:
-    for frame in progress(frames, "detecting"):
-        yield net.eval()(Batch(net.images.batch([frame])).to(net.detr.device))["outputs"]
-
-
-def detect(net: Net, frames: Sequence[Frame], threshold: float = 0) -> list[sv.Detections]:
-    """DETR needs no NMS."""
-    detections = []
-    for frame, outputs in zip(frames, forward_passes(net, frames), strict=True):
-        sizes = [frame.size[::-1]]  # height and width
-        (found,) = net.processor.post_process_object_detection(outputs, threshold, sizes)
-        detections.append(sv.Detections.from_transformers(found))
-    return detections
-
-
 @one_line_errors()
 def main() -> None:
-    options = tyro.cli(Options)
-    config = Config(**asdict(options), accumulation=1)
+    config = Config(**asdict(tyro.cli(Options)), accumulation=1)
     check(config)
-    name = f"{Path(config.model).name}-{config.method}-{config.seed}"
-    if config.limit:
-        name += f"-partial-limit={config.limit}"
-    out = Path(config.out or f"runs/{name}")
+    out = Path(config.out or f"runs/{Path(config.model).name}-{config.method}-{config.seed}")
     if not is_unused(out):
         raise Problem(f"{out}: it already holds files; give --out a new folder")
-    dataset = load_training_data(config, Run(out))
+    dataset = data.load_training_data(config, Run(out))
     torch.manual_seed(config.seed)
     net = Net(config, dataset.classes).to(find_device(config.device))
     kept = train(net, config, dataset.splits["train"])
@@ -186,32 +164,29 @@ def main() -> None:
     def score_epoch(epoch: int, split: str, view: str) -> dict[str, Any]:
         net.load_state_dict(kept[epoch])
         frames = by_view(dataset.splits[split])[view]
-        figures = score(frames, detect(net, frames), dataset.classes)
-        return figures | {"split": split, "view": view}
+        found = list(map(net.detect, progress(frames, "detecting")))
+        about = {"split": split, "view": view, "label": dataset.label}
+        return score(frames, found, dataset.classes) | about
 
     # Equal scores would rank DETR's weak guesses with its best, so `scored` selects the epoch.
-    splits = [split for split in dataset.splits if split != "train"]
-    views = {split: list(by_view(dataset.splits[split])) for split in splits}
-    result = protocol(list(kept), views, cache(score_epoch), kind="scored")
+    result = protocol(list(kept), dataset.scored_views(), cache(score_epoch), kind="scored")
     net.load_state_dict(kept[result["epoch"]])
-    seen = dataset.seen | {frame.origin for frame in dataset.splits["train"]}
-    net.detr.config.crossvl = {"trained_on": as_text(seen)}  # so a later run holds out none of them
+    net.detr.config.crossvl = images_seen(dataset, config.epochs)  # no later run tests on them
     net.detr.save_pretrained(out)
     net.processor.save_pretrained(out)
-    write_json(out / "scores.json", result | {"settings": asdict(options)})
-    for split in views:
-        write_json(out.with_name(f"{out.name}-{split}.json"), result[split][views[split][0]])
+    write_json(out / "scores.json", result | {"settings": config.settings()})
+    for split, views in dataset.scored_views().items():  # report.py finds these
+        write_json(out.with_name(f"{out.name}-{split}.json"), result[split][views[0]])
     print(f"selected epoch {result['epoch']}, which is saved in {out}")
-    print(terminal.score_table(terminal.by_split_and_view(result)))
+    print(terminal.score_table(experiments.by_split_and_view(result)))
 
-    shown = subset(dataset.splits[splits[-1]], pictures.COLUMNS * len(views["val"]))
-    confident = detect(net, shown, threshold=0.5)
-    pictures.save(pictures.sheet(shown, confident, dataset.classes), out / "detections.png")
+    data.draw_sample(dataset, split, partial(net.detect, threshold=0.5), out / "detections.png")
+    frames = dataset.splits["val"]
+    matches = Matches(frames, list(map(net.detect, frames)), dataset.classes)
+    explain.write_page(out / "errors", f"{dataset.label} {out.name}, val", [matches])
     if net.cpa is not None:
-        frames = dataset.splits["val"]
-        routing = routing_analysis.measure(net.cpa, frames, forward_passes(net, frames))
-        write_json(out / "routing.json", routing, indent=None)
-        print(results.routing({config.method: {config.seed: routing}}).markdown())
+        routing = routing_analysis.measure(net.cpa, frames, map(net.detect, frames))
+        print(tables.as_markdown(results.routing(config.method, config.seed, routing)))
 
 
 if __name__ == "__main__":

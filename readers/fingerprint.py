@@ -48,6 +48,16 @@ def digests_in(text: str) -> set[int]:
     return {int(digest, 16) for digest in text.split()}
 
 
+def images_seen(dataset: Dataset, epochs: int) -> dict[str, str]:
+    """For a checkpoint: the training and validation images of it and of its ancestors."""
+    trained_on = {frame.origin for frame in dataset.splits["train"] if epochs}
+    selected_on = {frame.origin for frame in dataset.splits.get("val", [])}
+    return {
+        "trained_on": as_text(dataset.seen | trained_on),
+        "selected_on": as_text(dataset.selected_on | selected_on),
+    }
+
+
 def data_record(dataset: Dataset) -> dict[str, Any]:
     return {
         "rules": dataset.rules,

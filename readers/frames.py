@@ -120,6 +120,10 @@ class Dataset:
     def frames(self) -> list[Frame]:
         return [frame for frames in self.splits.values() for frame in frames]
 
+    def scored_views(self) -> dict[str, list[str]]:
+        """The views of val and of test, aerial first."""
+        return {name: list(by_view(self.splits[name])) for name in self.splits if name != "train"}
+
 
 def in_alphabetical_order(names: set[str]) -> list[str]:
     return sorted(names, key=lambda name: (name.casefold(), name))

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import count, repeat
@@ -42,7 +42,7 @@ def record_of(name: Path, size: tuple[int, int], found: sv.Detections) -> Record
 
 def draw(image: Image.Image, found: sv.Detections, record: Record) -> Image.Image:
     labels = [f"{box['name']} {box['score']:.2f}" for box in record["detections"]]
-    return pictures.annotate(image, found, labels)
+    return pictures.annotate(image, pictures.boxes_of(found, labels))
 
 
 @dataclass
@@ -73,12 +73,7 @@ class Writer:
         return prefetch(save, enumerate(detections), workers)
 
     def video(
-        self,
-        name: Path,
-        detections: Iterable[sv.Detections],
-        target: Path,
-        info: sv.VideoInfo,
-        workers: int,
+        self, name: Path, detections: Iterable[sv.Detections], info: sv.VideoInfo, workers: int
     ) -> Iterator[Record]:
         def save(item: tuple[int, sv.Detections, Any]) -> tuple[Record, Image.Image | None]:
             number, found, image = item
@@ -90,15 +85,14 @@ class Writer:
         images = self.media.frames_of(name) if self.pictures or self.export else repeat(None)
         numbers = count(step=self.media.stride)
         saved = prefetch(save, zip(numbers, detections, images, strict=False), workers)
-        if self.pictures:
-            return self.with_copy(saved, self.out / target, info)
-        return (record for record, _ in saved)
+        return self.with_copy(saved, name, info) if self.pictures else (each for each, _ in saved)
 
-    def with_copy(
-        self, frames: Iterator[tuple[Record, Any]], target: Path, info: sv.VideoInfo
-    ) -> Iterator[Record]:
-        """Write the annotated video in H.264, which browsers play. It needs an even width and
-        height."""
+    def with_copy(self, frames: Iterator[Any], name: Path, info: sv.VideoInfo) -> Iterator[Record]:
+        """Write the annotated video in H.264, which browsers play, and which needs even sides."""
+        copy = name  # a.avi becomes a.avi.mp4, unless another video has that name
+        while copy.suffix.lower() != ".mp4" or (copy != name and copy in self.media.videos):
+            copy = Path(f"{copy}.mp4")
+        target = self.out / copy
         rate = Fraction(max(1, info.fps / self.media.stride)).limit_denominator(1001)
         width, height = max(2, info.width // 2 * 2), max(2, info.height // 2 * 2)
         try:
@@ -115,20 +109,6 @@ class Writer:
         except (av.FFmpegError, OSError) as error:
             self.media.failures.append(f"{target}: it could not be written ({error})")
             yield from (record for record, _ in frames)  # the boxes are still wanted
-
-
-def video_targets(names: Sequence[Path]) -> dict[Path, Path]:
-    """Each copy is an MP4. a.avi becomes a.avi.mp4, and so leaves a.mp4 its own name."""
-    targets = {}
-    taken = {name for name in names if name.suffix.lower() == ".mp4"}
-    for name in names:
-        target = name
-        if name.suffix.lower() != ".mp4":
-            target = Path(f"{name}.mp4")
-            while target in taken:
-                target = Path(f"{target}.mp4")
-        targets[name] = target
-    return targets
 
 
 def write_records(path: Path, records: Iterable[Record]) -> Counter[str]:

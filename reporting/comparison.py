@@ -1,4 +1,4 @@
-"""One frame's true boxes beside each model's, zoomed in where the frame is crowded."""
+"""Frames with their true boxes beside each model's, zoomed in where a frame is crowded."""
 
 from collections.abc import Mapping, Sequence
 from itertools import product
@@ -6,17 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import supervision as sv
-from PIL import Image, ImageDraw, ImageEnhance
 
-from readers.frames import box_areas
-from readers.images import decode_frame, inspect
+from readers.images import inspect
 from reporting import pictures
 from reporting.errors import Matches
 
-# In the order of drawing, so that nothing hides a correct box.
 COLOURS = {"true box": "white", "not found": "yellow", "wrong": "tomato", "correct": "lime"}
-WIDTH = 400  # of a panel
-CROWDED = 15  # objects, above which a frame is zoomed in on
 
 
 def busiest_window(boxes: np.ndarray, size: np.ndarray) -> np.ndarray:
@@ -30,66 +25,37 @@ def busiest_window(boxes: np.ndarray, size: np.ndarray) -> np.ndarray:
     return np.concatenate([corner, corner + side])
 
 
-def panel(
-    crop: Image.Image, window: np.ndarray, groups: Mapping[str, np.ndarray], classes: Sequence[str]
-) -> Image.Image:
-    """Draw boxes on `crop`, which shows the frame's `window`. `groups` is keyed like COLOURS."""
-    zoom = WIDTH / (window[2:] - window[:2]).max()
-    size = np.ceil(zoom * (window[2:] - window[:2])).astype(int)
-    picture = crop.resize(tuple(size))
-    picture = ImageEnhance.Color(picture).enhance(0.35)  # so that the boxes stand out
-    shown = []
-    for meaning in filter(groups.__contains__, COLOURS):
-        for box in groups[meaning][::-1]:
-            points = sv.xywh_to_xyxy(box["bbox"][None]).reshape(2, 2)
-            near, far = zoom * (np.sort(points, axis=0) - window[:2])
-            if (far > 0).all() and (near < size).all():
-                shown.append(([*near, *far], classes[box["label"]], COLOURS[meaning]))
-    for corners, _, colour in shown:
-        ImageDraw.Draw(picture).rectangle(corners, outline=colour, width=2)
-
-    taken = [corners for corners, _, _ in shown]
-    for number, (corners, name, colour) in enumerate(shown):  # a name must hide no other box
-        area = pictures.label_area(picture, name, corners, size=11)
-        others = np.array(taken)
-        overlaps = np.minimum(others[:, 2:], area[2:]) - np.maximum(others[:, :2], area[:2])
-        covered = overlaps.clip(0).prod(1) / box_areas(others).clip(1)
-        covered[number] = 0
-        if covered.max() < 0.15:
-            pictures.write_label(picture, name, corners, colour, size=11)
-            taken.append(area)
-    return picture
+def coloured(matches: Matches, number: int, groups: Mapping[str, np.ndarray]) -> list[pictures.Box]:
+    """One frame's boxes among `groups`, which is keyed like COLOURS."""
+    boxes = []
+    for meaning, group in groups.items():
+        group = group[group["frame"] == number]
+        for corners, label in zip(sv.xywh_to_xyxy(group["bbox"]), group["label"], strict=True):
+            boxes.append((corners, matches.classes[label], COLOURS[meaning]))
+    return boxes
 
 
-def panels(models: Mapping[str, Matches], number: int, threshold: float) -> list[Image.Image]:
-    """Return one frame with its true boxes, and then with each model's detections."""
+def save(models: Mapping[str, Matches], numbers: Sequence[int], least: float, path: Path) -> None:
+    """Draw a row for each of these frames, with the detections that score at least `least`."""
     first = next(iter(models.values()))
-    frame = first.frames[number]
-    if not frame.digest:  # it came with a predictions file
-        inspect(frame)
-    true = first.true[first.true["frame"] == number]
-    title = frame.name[-30:]
-    window = np.array([0, 0, *frame.size])
-    if len(true) > CROWDED:
-        window = busiest_window(true["bbox"], np.array(frame.size))
-        title += ", zoomed in"
-    image = decode_frame(frame)
-    crop = image.crop(tuple(window * np.tile(np.divide(image.size, frame.size), 2)))
-
-    row = [pictures.titled(panel(crop, window, {"true box": true}, first.classes), title)]
-    for name, matches in models.items():
-        true, detected = matches.true, matches.detected
-        detected = detected[(detected["frame"] == number) & (detected["score"] >= threshold)]
-        groups = {
-            "not found": true[(true["frame"] == number) & (true["found_at"] < threshold)],
-            "wrong": detected[~detected["correct"]],
-            "correct": detected[detected["correct"]],
-        }
-        row.append(pictures.titled(panel(crop, window, groups, first.classes), name))
-    return row
-
-
-def save(rows: Sequence[Sequence[Image.Image]], path: Path) -> None:
-    picture = pictures.with_key(pictures.grid(rows), COLOURS)
-    pictures.save(picture, path)
-    pictures.save(picture, path.with_suffix(".pdf"))
+    rows = []
+    for number in numbers:
+        frame, true = first.frames[number], first.true[first.true["frame"] == number]
+        if not frame.digest:  # it came with a predictions file
+            inspect(frame)
+        title, window = frame.name[-30:], None
+        if len(true) > pictures.MOST_NAMES:
+            title += ", zoomed in"
+            window = busiest_window(true["bbox"], np.array(frame.size))
+        row = [pictures.panel(frame, coloured(first, number, {"true box": true}), title, window)]
+        for name, matches in models.items():
+            kept = matches.detected[matches.detected["score"] >= least]
+            groups = {
+                "not found": matches.true[matches.true["found_at"] < least],
+                "wrong": kept[~kept["correct"]],
+                "correct": kept[kept["correct"]],  # last, so that nothing hides them
+            }
+            row.append(pictures.panel(frame, coloured(matches, number, groups), name, window))
+        rows.append(row)
+    for suffix in (".png", ".pdf"):
+        pictures.save(pictures.grid(rows, COLOURS), path.with_suffix(suffix))

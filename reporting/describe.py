@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,8 @@ from reporting.experiments import split_and_view
 from runtime.cli import table, two_decimals
 
 BOXES_THAT_FIT = 250  # about, in 1,024 positions; train.py counts exactly, with the tokenizer
-CEILING_SAMPLE = 200  # images
 GEOMETRY = ["objects", "box_area", "coverage", "spread", "nearest"]
-GEOMETRY_SAMPLE = 1000  # images
+SAMPLE = 500  # images, on which the mAP ceiling and the geometry are measured
 GRID = 500  # cells a side, on which coverage is measured
 COUNTS = ["images", "boxes", "pairs", "no_partner", "no_boxes", "most_boxes", "too_many_boxes"]
 COUNTS_KEY = f"""`too many boxes` counts the images with more than {BOXES_THAT_FIT}.
@@ -29,11 +28,10 @@ GEOMETRY_KEY = """These are means over images, with areas and distances in perce
 `coverage` is the area under any box, `spread` is the deviation of the boxes' centres, and
 `nearest` is the distance from a centre to the closest other one."""
 
-Ceiling = Callable[[Sequence[Frame]], float | None]  # frames -> a perfect model's mAP on them
-
 
 def best_possible_map(frames: Sequence[Frame], classes: int) -> float | None:
     """Score a perfect model, whose only error is that its coordinates come in bins."""
+    frames = frames[:: math.ceil(len(frames) / SAMPLE)]
     perfect = []
     for frame in frames:
         boxes = from_bins(to_bins(frame.boxes[frame.wanted], frame.size), frame.size)
@@ -45,7 +43,7 @@ def best_possible_map(frames: Sequence[Frame], classes: int) -> float | None:
 def geometry(frames: Sequence[Frame]) -> dict[str, float | None]:
     """Measure what the paper's Figure 1 compares between the views, as means over images."""
     values: dict[str, list[float]] = {key: [] for key in GEOMETRY}
-    for frame in frames[:: math.ceil(len(frames) / GEOMETRY_SAMPLE)]:
+    for frame in frames[:: math.ceil(len(frames) / SAMPLE)]:
         boxes = frame.fractions()
         centres = (boxes[:, :2] + boxes[:, 2:]) / 2
         covered = np.zeros((GRID, GRID), dtype=bool)
@@ -61,9 +59,7 @@ def geometry(frames: Sequence[Frame]) -> dict[str, float | None]:
     return {key: float(np.mean(each)) if each else None for key, each in values.items()}
 
 
-def summarize_view(
-    frames: Sequence[Frame], classes: Sequence[str], pairs: int, ceiling: Ceiling
-) -> dict[str, Any]:
+def summarize_view(frames: Sequence[Frame], classes: Sequence[str], pairs: int) -> dict[str, Any]:
     counts = np.array([len(frame.boxes) for frame in frames])
     boxes = np.concatenate([frame.boxes for frame in frames])
     labels = np.concatenate([frame.labels for frame in frames])
@@ -78,32 +74,27 @@ def summarize_view(
         "most_boxes": int(counts.max()),
         "too_many_boxes": int((counts > BOXES_THAT_FIT).sum()),
         "box_side": np.percentile(sides, [10, 50, 90]).round(1).tolist() if len(sides) else None,
-        "mAP_ceiling": ceiling(frames),
+        "mAP_ceiling": best_possible_map(frames, len(classes)),
         "per_class": dict(zip(classes, per_class, strict=True)),
     }
 
 
-def summarize(dataset: Dataset, pairs: dict[str, int], ceiling: Ceiling) -> dict[str, Any]:
+def summarize(dataset: Dataset, pairs: dict[str, int]) -> dict[str, Any]:
     """`pairs` holds the number of pairs in each split."""
-    summary: dict[str, Any] = {
-        "images": 0,
-        "boxes": 0,
-        "pairs": sum(pairs.values()),
-        "classes": dataset.classes,
-        "splits": {},
-        "notes": dataset.notes,
-    }
-    views = by_view(dataset.frames())
-    summary["geometry"] = {view: geometry(frames) for view, frames in views.items()}
+    splits: dict[str, Any] = {split: {} for split in dataset.splits}
     for split, frames in dataset.splits.items():
-        summary["splits"][split] = {}
         for view, group in by_view(frames).items():
             its_pairs = 0 if view == "main" else pairs[split]
-            row = summarize_view(group, dataset.classes, its_pairs, ceiling)
-            summary["splits"][split][view] = row
-            summary["images"] += row["images"]
-            summary["boxes"] += row["boxes"]
-    return summary
+            splits[split][view] = summarize_view(group, dataset.classes, its_pairs)
+    return {
+        "images": len(dataset.frames()),
+        "boxes": sum(len(frame.boxes) for frame in dataset.frames()),
+        "pairs": sum(pairs.values()),
+        "classes": dataset.classes,
+        "splits": splits,
+        "notes": dataset.notes,
+        "geometry": {view: geometry(frames) for view, frames in by_view(dataset.frames()).items()},
+    }
 
 
 def as_text(summary: dict[str, Any]) -> str:

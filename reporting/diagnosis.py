@@ -1,11 +1,11 @@
-"""What a finished run's log shows about its routing, its length and its validation set."""
+"""What to know when reading a run's figures: about its routing, its length and its data."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from reporting.experiments import FEWEST_BOXES
+from reporting.experiments import FEWEST_BOXES, KINDS, cut_off_causes, leaks
 from runtime.cli import first_few, two_decimals
 
 Log = Sequence[dict[str, Any]]
@@ -53,19 +53,15 @@ def course_of_validation(log: Log, result: dict[str, Any], min_steps: int) -> li
         return [f"validation peaked at epoch {peak}, before the kept epochs ({figures}); {advice}"]
     *earlier, last = list((kept if len(kept) > 1 else watched).values()) or [0]
     if earlier and last > max(earlier) + MARGIN:
-        figures = f"{max(earlier):.2f} to {last:.2f} mAP"
-        return [
-            f"validation was still rising in the last epoch ({figures}); more {length} may help"
-        ]
+        figures = f"{max(earlier):.2f} to {last:.2f} mAP in the last epoch"
+        return [f"validation was still rising ({figures}); more {length} may help"]
     return []
 
 
 def rare_classes(result: dict[str, Any]) -> list[str]:
     on_val = next(iter(result["val"].values()))
-    rare = []
-    for name, count in on_val.get("boxes", {}).items():
-        if 0 < count < FEWEST_BOXES:
-            rare.append(f"{name} ({count})")
+    counts = on_val.get("boxes", {})
+    rare = [f"{name} ({count})" for name, count in counts.items() if 0 < count < FEWEST_BOXES]
     if not rare:
         return []
     note = "mAP weighs all classes equally, and these have under 10 validation boxes: "
@@ -78,10 +74,19 @@ def rare_classes(result: dict[str, Any]) -> list[str]:
     return [note]
 
 
-def findings(log: Log, result: dict[str, Any], min_steps: int) -> list[str]:
-    """These are results of the run, so they are not printed as notes."""
-    return collapsed_routing(log) + course_of_validation(log, result, min_steps)
-
-
-def notes(log: Log, result: dict[str, Any]) -> list[str]:
-    return [f"note: {note}" for note in skipped_steps(log) + rare_classes(result)]
+def of_figures(results: dict[str, dict[str, Any]]) -> list[str]:
+    """What makes evaluate.py's figures too high or too low. Each result comes under its name."""
+    notes = leaks(results)
+    for name, result in results.items():
+        for cause in cut_off_causes(result.get("cut_off", 0), len(result.get("looping_ids", []))):
+            notes.append(f"{name}: of {result['images']:,} outputs, {cause}")
+        unmatched = result.get("unmatched", {})
+        if unmatched.get("boxes"):
+            examples = first_few([ascii(each[:30]) for each in unmatched["commonest"]][:3])
+            notes.append(f"{name}: {unmatched['boxes']:,} boxes match no class, such as {examples}")
+        capped = [two_decimals(result[kind]["mAP"]) for kind in KINDS]
+        uncapped = [two_decimals(result[kind].get("mAP_uncapped")) for kind in KINDS]
+        if "mAP_uncapped" in result["paper"] and uncapped != capped:
+            cap = "COCO counts at most 100 detections of a class in an image; without that limit"
+            notes.append(f"{name}: {cap}, mAP is {uncapped[0]} (paper) and {uncapped[1]} (scored)")
+    return notes

@@ -8,7 +8,6 @@ from typing import Any
 
 import supervision as sv
 
-from decode.loading import find_checkpoint
 from readers.fingerprint import truth_of
 from readers.frames import Dataset, by_view
 from readers.predictions import labels_of, read_predictions
@@ -18,6 +17,7 @@ from runtime.run_folder import Run
 
 KINDS = ("paper", "scored")
 FIGURES = ("mAP", "mAP50", "mAP75", "mAP_S", "mAP_M", "mAP_L")
+LEGEND = "`paper` gives every box the same score, as the paper does; `scored` ranks by confidence."
 FEWEST_BOXES = 10  # of a class that counts in `mAP_common`
 
 
@@ -68,6 +68,14 @@ def cut_off_causes(cut_off: int, looping: int) -> list[str]:
     return [f"{n:,} reached the length limit {cause}" for cause, n in causes.items() if n]
 
 
+def by_split_and_view(result: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """A run's figures, under names such as `val aerial`."""
+    figures: dict[str, Any] = {}
+    for split in result["gap"]:
+        figures |= {split_and_view(split, view): each for view, each in result[split].items()}
+    return figures
+
+
 def leaks(results: dict[str, dict[str, Any]]) -> list[str]:
     """Return a sentence for each result that includes images from the model's training."""
     lines = []
@@ -88,7 +96,7 @@ class Experiment:
         self.method: str = self.settings["method"]
         self.seeds = [run.config()["settings"]["seed"] for run in runs]
         self.results = [read_json(run.result_file) for run in runs]
-        self.checkpoints = [Path(find_checkpoint(str(run.folder))) for run in runs]
+        self.checkpoints = [run.selected() for run in runs]
 
     def values(self, split: str, view: str, key: str = "mAP", kind: str = "paper") -> list[Any]:
         """Return the figure of each seed, or None if the data has no such split or view."""
@@ -101,19 +109,9 @@ class Experiment:
     def mean(self, split: str, view: str, key: str = "mAP", kind: str = "paper") -> Mean:
         return Mean.of(self.values(split, view, key, kind))
 
-    def all_means(self, split: str, view: str) -> dict[str, dict[str, Mean]]:
-        means = {}
-        for kind in KINDS:
-            means[kind] = {key: self.mean(split, view, key, kind) for key in FIGURES}
-        return means
-
     def leaks(self) -> list[str]:
         """The runs share their data and starting weights, so only the first is checked."""
-        first = self.results[0]
-        figures: dict[str, Any] = {}
-        for split in first["gap"]:
-            figures |= {split_and_view(split, view): each for view, each in first[split].items()}
-        return leaks(figures)
+        return leaks(by_split_and_view(self.results[0]))
 
     def gap(self, split: str) -> Mean:
         return Mean.of([result["gap"][split] for result in self.results])

@@ -12,7 +12,7 @@ from readers.frames import MAX_BOXES, Dataset, by_view
 from reporting import comparison, error_plots
 from reporting.errors import Matches, percent_of, rounded_down
 from reporting.experiments import cut_off_causes, split_and_view, stored_predictions
-from reporting.tables import Table, escape_markdown
+from reporting.tables import Row, as_markdown, escaped
 from runtime.cli import Problem, first_few
 from runtime.files import read_text, refuse_to_overwrite, write_text
 from runtime.run_folder import Run
@@ -22,7 +22,7 @@ HEADING = "# What it gets wrong:"
 PICTURES = ("precision-recall", "reliability", "confusion", "worst-frames")
 FILES = [name + suffix for name in PICTURES for suffix in (".png", ".pdf")]
 WORST_FRAMES = 4
-SIZES = {"under 16": 0, "16 to 32": 16, "32 to 96": 32, "96 and over": 96}  # each one's least side
+RANGES = {"side in px:": [0, 16, 32, 96], "objects in the image:": [1, 5, 10, 20, 50, 100]}
 ERRORS = {  # hotcoco's key -> ours, and what it means
     "Cls": ("classification", "the box fits an object, but has the wrong class"),
     "Loc": ("localization", "the class is right, but the IoU is only 0.1 to 0.5"),
@@ -40,77 +40,60 @@ def check_folder(folder: Path, inputs: Iterable[Path]) -> None:
         raise Problem(f"{folder}: it is a file; give --explain a folder")
     there = [name for name in (PAGE, *FILES) if (folder / name).exists()]
     if there and not (PAGE in there and read_text(folder / PAGE, "replace").startswith(HEADING)):
-        raise Problem(
-            f"{folder}: it holds a file of your own, {there[0]}; give --explain another folder"
-        )
+        raise Problem(f"{folder}: {there[0]} is a file of your own; give --explain another folder")
     inputs = list(inputs)
     for name in there:
         refuse_to_overwrite(folder / name, inputs)
 
 
-def error_table(tide: dict[str, Any]) -> Table:
+def error_table(tide: dict[str, Any]) -> list[Row]:
     rows = []
     for key, (name, meaning) in ERRORS.items():
-        cost = 100 * max(0.0, tide["delta_ap"][key])
-        rows.append([f"{name}: {meaning}", tide["counts"][key], cost])
-    return Table(["error", "count", "mAP50 gained by fixing it"], rows)
+        row = {"error": f"{name}: {meaning}", "count": tide["counts"][key]}
+        rows.append(row | {"mAP50 gained by fixing it": 100 * max(0.0, tide["delta_ap"][key])})
+    return rows
 
 
-def class_table(matches: Matches, curves: np.ndarray, threshold: float) -> Table:
+def class_table(matches: Matches, curves: np.ndarray, threshold: float) -> list[Row]:
     kept = matches.detected[matches.detected["score"] >= threshold]
     rows = []
     for label, name in enumerate(matches.classes):
         is_correct = kept["correct"][kept["label"] == label]
-        true, detected = int((matches.true["label"] == label).sum()), len(is_correct)
-        if true or detected:
-            shares = percent_of(is_correct.sum(), detected), percent_of(is_correct.sum(), true)
-            rows.append(
-                [name, true, detected, *shares, 100 * curves[label].mean() if true else None]
-            )
-    return Table(["class", "true boxes", "detected", "precision", "recall", "AP50"], rows)
+        true = int((matches.true["label"] == label).sum())
+        row: Row = {"class": name, "true boxes": true, "detected": len(is_correct)}
+        row["precision"] = percent_of(is_correct.sum(), len(is_correct))
+        row["recall"] = percent_of(is_correct.sum(), true)
+        row["AP50"] = 100 * curves[label].mean() if true else None
+        rows.append(row)
+    return [row for row in rows if row["true boxes"] or row["detected"]] or rows
 
 
-def recall_table(views: Sequence[Matches], threshold: float) -> Table:
-    """Each view has its columns. The object counts are split at their quartiles."""
-    found, sides, neighbours, names = [], [], [], []
+def recall_table(views: Sequence[Matches], threshold: float) -> list[Row]:
+    """Each view has its own columns."""
+    rows: dict[str, Row] = {}
     for matches in views:
-        frames = matches.true["frame"]
-        found.append(matches.true["found_at"] >= threshold)
-        sides.append(np.sqrt(matches.true["area"].clip(0)))
-        neighbours.append(np.bincount(frames)[frames])
-        names.append(np.array([frame.view for frame in matches.frames])[frames])
-    is_found, side, crowd, view = map(np.concatenate, (found, sides, neighbours, names))
-
-    groups = {"all": np.ones_like(is_found)}
-    for name, (least, most) in zip(SIZES, pairwise([*SIZES.values(), np.inf]), strict=True):
-        groups[f"side {name} px"] = (side >= least) & (side < most)
-    limits: Any = np.quantile(crowd, [0.25, 0.5, 0.75, 1], method="lower") if len(crowd) else []
-    for below, most in pairwise(np.unique([0, *limits]).tolist()):
-        objects = f"{below + 1} to {most}" if below + 1 < most else most
-        groups[f"{objects} objects in the image"] = (crowd > below) & (crowd <= most)
-
-    rows = []
-    for name, in_group in groups.items():
-        row: dict[str, Any] = {"": name}
-        for its_view in np.unique(view).tolist():
-            boxes = is_found[in_group & (view == its_view)]
-            prefix = "" if its_view == "main" else f"{its_view} "
-            row[f"{prefix}boxes"] = len(boxes)
-            row[f"{prefix}recall"] = percent_of(boxes.sum(), len(boxes))
-        if in_group.any():
-            rows.append(row)
-    return Table.of(rows)
+        true = matches.true
+        view = f"{matches.frames[0].view} " if len(views) > 1 else ""
+        sides, objects = np.sqrt(true["area"].clip(0)), np.bincount(true["frame"])[true["frame"]]
+        for what, values in zip(RANGES, (sides, objects), strict=True):
+            for least, end in pairwise([*RANGES[what], np.inf]):
+                is_found = true["found_at"][(values >= least) & (values < end)] >= threshold
+                name = f"{what} {least} " + (f"to under {end}" if end < np.inf else "or more")
+                row = rows.setdefault(name, {"": name})
+                row[f"{view}boxes"] = len(is_found)
+                row[f"{view}recall"] = percent_of(is_found.sum(), len(is_found))
+    return [row for row in rows.values() if any(list(row.values())[1:])] or list(rows.values())
 
 
 def cut_off_outputs(matches: Matches) -> list[str]:
     names: dict[bool, list[str]] = {True: [], False: []}  # by whether the model was looping
     for frame, found in zip(matches.frames, matches.detections, strict=True):
         if found.metadata.get("cut_off"):
-            names[bool(found.metadata.get("looping"))].append(" ".join(frame.name.split()))
+            names[bool(found.metadata.get("looping"))].append(frame.name)
     paragraphs = []
     for looping, its_names in names.items():
         for cause in cut_off_causes(len(its_names), len(its_names) * looping):
-            paragraphs.append(f"{cause}: {escape_markdown(first_few(its_names, 10))}")
+            paragraphs.append(f"{cause}: {escaped(first_few(its_names, 10))}")
     return ["## Outputs that were cut off", *paragraphs] if paragraphs else []
 
 
@@ -119,28 +102,25 @@ def worst_frames(matches: Matches, threshold: float, path: Path) -> list[str]:
     is_wrong = ~detected["correct"] & (detected["score"] >= threshold)
     wrong = np.bincount(detected["frame"][is_wrong], minlength=count)
     unfound = np.bincount(true["frame"][true["found_at"] < threshold], minlength=count)
-    rows, drawn = [], []
-    for number in np.argsort(-wrong - unfound, kind="stable")[:WORST_FRAMES].tolist():
-        frame = matches.frames[number]
-        if wrong[number] or unfound[number]:
-            rows.append([frame.name or str(frame.id), int(unfound[number]), int(wrong[number])])
-            with suppress(Problem):  # its image is not at hand
-                drawn.append(comparison.panels({"detected": matches}, number, threshold))
-    if not rows:
+    most = min(WORST_FRAMES, np.count_nonzero(wrong + unfound))
+    worst = np.argsort(-wrong - unfound, kind="stable")[:most].tolist()
+    if not worst:
         return ["No frame has an error."]
-    table = Table(["frame", "not found", "wrong"], rows).markdown()
-    if not drawn:
-        return [table, "To see them, give `--data` the folder that holds the images."]
-    comparison.save(drawn, path)
-    return [table, f"![The worst frames]({path.name})"]
+    rows = []
+    for number in worst:
+        name = matches.frames[number].name or str(matches.frames[number].id)
+        rows.append({"frame": name, "not found": int(unfound[number]), "wrong": int(wrong[number])})
+    with suppress(Problem):  # their images are not at hand
+        comparison.save({"detected": matches}, worst, threshold, path)
+        return [as_markdown(rows), f"![The worst frames]({path.name})"]
+    return [as_markdown(rows), "To see them, give `--data` the folder that holds the images."]
 
 
 def write_page(
     folder: Path, title: str, views: Sequence[Matches], threshold: float | None = None
 ) -> dict[str, Any]:
     """Write the page for the first of `views`, and return the keys that `--json` adds."""
-    title = " ".join(title.split())
-    heading = f"{HEADING} {escape_markdown(title)}"
+    heading = f"{HEADING} {escaped(title)}"
     write_text(folder / PAGE, heading)  # first, since it marks the pictures as ours
     for name in FILES:
         (folder / name).unlink(missing_ok=True)
@@ -157,7 +137,7 @@ def write_page(
         "Figures are in percent, at an IoU of 0.5, with boxes ranked by confidence.",
         "## Errors",
         "These are TIDE's six kinds (Bolya et al., 2020), at any score. The gains do not add up.",
-        error_table(tide).markdown(),
+        as_markdown(error_table(tide)),
     ]
     best = matches.best_threshold()
     if threshold is None:
@@ -177,10 +157,10 @@ def write_page(
     error_plots.confusion(matches, matrix, title, confusion)
     page += [
         "## By class",
-        class_table(matches, curves, threshold).markdown(),
+        as_markdown(class_table(matches, curves, threshold)),
         f"![The confusion matrix]({confusion.name})",
         "## Recall by box size and by number of objects",
-        recall_table(views, threshold).markdown(),
+        as_markdown(recall_table(views, threshold)),
         *cut_off_outputs(matches),
         "## The worst frames",
         *worst_frames(matches, threshold, worst),

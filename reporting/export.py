@@ -14,16 +14,14 @@ import yaml
 from PIL import Image
 
 from readers.coco_file import DIFFICULT, IGNORED
-from readers.frames import Categories, Dataset, Frame, box_areas, by_view, has_area
+from readers.frames import Categories, Dataset, Frame, box_areas, by_view
 from readers.images import decode_frame, exif_of_copy
 from readers.layout import EXPORT_MARK
 from reporting import pictures
 from runtime.cli import progress
 from runtime.files import atomic_write, write_json, write_text
 
-MARK = (
-    "CrossVL exported this folder. While this file is here, it is read only if you point at it.\n"
-)
+MARK = "CrossVL exported this folder, and reads it only if you give it as the data.\n"
 
 
 def numbered(classes: Sequence[str]) -> Categories:
@@ -56,16 +54,13 @@ def as_coco(frames: Sequence[Frame], ids: Categories) -> dict[str, Any]:
             box["area"] = frame.areas[row].item()
             box["iscrowd"] = int(frame.crowd[row] or frame.difficult[row])
             boxes.append(box | {DIFFICULT: True} if frame.difficult[row] else box)
-    categories = []
-    for name, number in ids.items():
-        categories.append({"id": number, "name": name, "supercategory": "object"})
+    categories = [{"id": ids[name], "name": name, "supercategory": "object"} for name in ids]
     coco = {"images": images, "annotations": boxes, "categories": categories}
     return {"info": {}, "licenses": [], **coco}
 
 
 def shared_ids(dataset: Dataset) -> Categories:
-    """Other detectors need the same category ids in every split. Keep the data's own if they
-    are."""
+    """Other detectors need the same ids in every split. The data's own stay if they agree."""
     own = {}
     for name in dataset.classes:
         ids = {part[name] for part in dataset.category_ids.values() if name in part}
@@ -120,21 +115,17 @@ class Export:
         suffix = ".jpg" if name.suffix.lower() in (".jpg", ".jpeg") else ".png"
         exif = exif_of_copy(file) if file else Image.Exif()
         pictures.save(image, self.folder / "images" / f"{stem}{suffix}", exif=exif)
-        self.found[f"{stem}{suffix}"] = found.select(has_area(found.xyxy)), image.size
+        self.found[f"{stem}{suffix}"] = found, image.size
 
     def finish(self, classes: Sequence[str] | None) -> None:
         """Without `classes`, the classes are the names that the model wrote."""
-        names = {}
-        for file, (found, _) in self.found.items():
-            names[file] = list(map(str, found.data.get("class_name", [])))
-        classes = list(classes or sorted(set().union(*names.values())))
-        label_of = {name: label for label, name in enumerate(classes)}
-
+        names = {file: each.data.get("class_name", []) for file, (each, _) in self.found.items()}
+        classes = list(classes or sorted(map(str, set().union(*names.values()))))
         frames = []
         for number, file in enumerate(sorted(self.found), start=1):
             found, size = self.found[file]
             boxes = found.xyxy.astype(float).round(2)
-            labels = np.array([label_of[name] for name in names[file]], dtype=int)
+            labels = np.array([classes.index(name) for name in names[file]], dtype=int)
             crowd = np.zeros(len(boxes), dtype=bool)
             frame = Frame(number, file, size, boxes, labels, box_areas(boxes), crowd)
             frame.parts, frame.file_size = (file,), size

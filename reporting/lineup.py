@@ -15,13 +15,6 @@ def flags_of(experiment: Experiment) -> dict[str, Any]:
     return non_default_settings(experiment.settings) | {"model": experiment.settings["model"]}
 
 
-def commonest_flags(experiments: Sequence[Experiment]) -> dict[str, Any]:
-    """Return the set of flags that most experiments have. Untagged ones come first, and on a tie
-    the smaller set wins."""
-    sets = [flags_of(experiment) for experiment in experiments]
-    return max(sets, key=lambda flags: ("tag" not in flags, sets.count(flags), -len(flags)))
-
-
 def changes_from(shared: dict[str, Any], experiment: Experiment) -> dict[str, Any]:
     flags, settings = flags_of(experiment), defining_settings(experiment.settings)
     return {key: settings.get(key) for key in flags | shared if flags.get(key) != shared.get(key)}
@@ -58,7 +51,9 @@ class Study:
 
     def __init__(self, experiments: Sequence[Experiment]) -> None:
         trained = [each for each in experiments if each.settings["epochs"]] or experiments
-        self.shared = commonest_flags(trained)
+        sets = [flags_of(experiment) for experiment in trained]
+        # Untagged flags come first, and on a tie the smaller set wins.
+        self.shared = max(sets, key=lambda its: ("tag" not in its, sets.count(its), -len(its)))
         self.changes = {each: changes_from(self.shared, each) for each in experiments}
 
         def plainest_first(experiment: Experiment) -> tuple[int, int, str, bool, str]:
@@ -85,7 +80,7 @@ class Study:
         self.view = next(iter(result["val"]))  # the one that selects
         self.label = trained[0].config["label"]
         self.mavrec = trained[0].config["mavrec"]
-        self.truth: dict[str, set[Any]] = {}  # each split's hashes, set by report.py
+        self.split_of: dict[Any, str] = {}  # by the hashes of its true boxes; report.py fills it
 
     def find(self, name: str | None) -> Experiment | None:
         """Find an experiment by its name in the tables, or by the folder of one of its runs."""

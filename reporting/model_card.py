@@ -2,12 +2,13 @@
 
 import json
 import re
+from itertools import product
 from pathlib import Path
 
 from config import non_default_settings
 from reporting.errors import rounded_down
-from reporting.experiments import KINDS, leaks, model_name, split_and_view
-from reporting.tables import Table, escape_markdown
+from reporting.experiments import KINDS, LEGEND, leaks, model_name, split_and_view
+from reporting.tables import as_markdown, escaped
 from runtime.files import read_json, write_text
 from runtime.run_folder import Run
 
@@ -46,20 +47,16 @@ detections = detector(["street.jpg"])[0]
 
 
 def figures(checkpoint: Path) -> str:
-    rows, notes = [], []
-    for split in ("val", "test"):
-        for view in ("aerial", "ground", "main"):
-            file = checkpoint / "scores" / f"{split}-{view}.json"
-            if file.is_file():
-                result = read_json(file)
-                means = [result[kind][key] for kind in KINDS for key in ("mAP", "mAP50")]
-                rows.append([split_and_view(split, view), result["images"], *means])
-                notes += leaks({f"On {split_and_view(split, view)}": result})
-    if not rows:
-        return "It has not been scored."
-    header = ["", "images", "paper mAP", "paper mAP50", "scored mAP", "scored mAP50"]
-    legend = "`paper` mAP gives every box the same score, and `scored` mAP ranks by confidence."
-    return "\n\n".join([Table(header, rows).markdown(), legend, *notes])
+    results = {}
+    for split, view in product(("val", "test"), ("aerial", "ground", "main")):
+        file = checkpoint / "scores" / f"{split}-{view}.json"
+        if file.is_file():
+            results[split_and_view(split, view)] = read_json(file)
+    rows = []
+    for name, result in results.items():
+        means = {f"{kind} {key}": result[kind][key] for kind in KINDS for key in ("mAP", "mAP50")}
+        rows.append({"": name, "images": result["images"], **means})
+    return "\n\n".join([as_markdown(rows), LEGEND, *leaks(results)]) if rows else "It is unscored."
 
 
 def base_model(model: str) -> tuple[list[str], str]:
@@ -95,10 +92,8 @@ def write(run: Run, epoch: int) -> None:
         best = rounded_down(recorded["best_threshold"])
         facts["Best threshold"] = f'{best}, by F1 on validation; threshold="best" uses it'
     made = "fine-tuned with CrossVL" if epoch else "not fine-tuned, as scored by CrossVL"
-    title = escape_markdown(f"{config['label']} Florence-2, {made}".strip())
-    lines = [
-        f"- **{key}:** {escape_markdown(' '.join(text.split()))}" for key, text in facts.items()
-    ]
+    title = escaped(f"{config['label']} Florence-2, {made}")
+    lines = [f"- **{key}:** {escaped(text)}" for key, text in facts.items()]
     metadata += ["library_name: transformers", "pipeline_tag: image-text-to-text"]
     head = "\n".join(["---", *metadata, "tags: [florence-2, crossvl, object-detection]", "---"])
     use = USE_A_FORK if recorded.get("fork") else USE

@@ -1,7 +1,7 @@
 """Frames with their boxes drawn on, and sheets of them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,116 +9,96 @@ import numpy as np
 import supervision as sv
 from PIL import Image, ImageDraw
 
-from readers.frames import Frame
+from readers.frames import Dataset, Frame
 from readers.images import decode_frame
-from reporting.fonts import drawable
+from reporting.fonts import drawable, load_font
 from runtime.cli import Problem
 from runtime.files import atomic_write
 
-PANEL = 320  # pixels across
+PANEL = 360  # pixels across
 COLUMNS = 4  # panels across a sheet
-MOST_LABELS = 15  # in a panel; more would hide the picture
+MOST_NAMES = 15  # in a panel; more would hide the picture
+
+Box = tuple[np.ndarray, str, Any]  # its corners, its name and its colour
 
 
-def colour_of(label: int) -> tuple[int, int, int]:
-    return sv.ColorPalette.DEFAULT.by_idx(label).as_rgb()
+def boxes_of(found: sv.Detections, names: Sequence[str]) -> list[Box]:
+    """Each class has its own colour."""
+    colours = [sv.ColorPalette.DEFAULT.by_idx(i).as_rgb() for i in np.asarray(found.class_id)]
+    return list(zip(found.xyxy, names, colours, strict=True))
 
 
-def annotate(image: Image.Image, found: sv.Detections, labels: Sequence[str] | None) -> Image.Image:
-    """Draw boxes, coloured by class, and their labels onto the RGB image itself: supervision's
-    annotators would hold several copies of a large photo."""
-    scale = max(image.size) / 1000
-    pen = ImageDraw.Draw(image)
-    boxes = found.xyxy.round().tolist()
-    colours = [colour_of(label) for label in np.asarray(found.class_id)]
-    for box, colour in zip(boxes, colours, strict=True):
-        pen.rectangle(box, outline=colour, width=max(2, round(2 * scale)))
-    for label, box, colour in zip(labels or [], boxes, colours, strict=False):
-        write_label(image, label, box, colour, size=max(11, round(12 * scale)))
+def write(image: Image.Image, text: str, x: float, y: float, size: int, fill: Any) -> None:
+    """Write on a coloured patch whose lower left corner is at x, y, but inside the image."""
+    text, file = drawable(text)
+    font, pen = load_font(file, size), ImageDraw.Draw(image)
+    _, _, width, height = font.getbbox(text)
+    x, y = max(0, min(x, image.width - width - 2)), max(0, y - height - 2)
+    pen.rectangle([x, y, x + width + 2, y + height + 2], fill)
+    pen.text((x + 1, y), text, "black", font)
+
+
+def annotate(image: Image.Image, boxes: Sequence[Box], named: int | None = None) -> Image.Image:
+    """Draw onto the image itself, since supervision's annotators would hold several copies of a
+    large photo. The first `named` boxes get their names, before any box, so that none is hidden."""
+    scale = max(1, max(image.size) / 1000)
+    for (x, y, _, _), name, colour in boxes[:named]:
+        write(image, name, x, y, round(11 * scale), colour)
+    for corners, _, colour in boxes:
+        ImageDraw.Draw(image).rectangle(corners.tolist(), outline=colour, width=round(2 * scale))
     return image
 
 
-def label_area(image: Image.Image, label: str, box: list[float], size: int) -> list[float]:
-    """Place a label above its box, but inside the picture."""
-    text, font = drawable(label, size)
-    _, _, width, height = font.getbbox(text)
-    x, y = max(0, min(box[0], image.width - width - 2)), max(0, box[1] - height - 2)
-    return [x, y, x + width + 2, y + height + 2]
+def panel(frame: Frame, boxes: Sequence[Box], title: str, window: Any = None) -> Image.Image:
+    """A frame, or the part of it inside `window`, with its boxes and a title."""
+    near, far = np.reshape([0, 0, *frame.size] if window is None else window, (2, 2))
+    zoom = PANEL / (far - near).max()
+    size = np.ceil(zoom * (far - near)).astype(int)
+    image = decode_frame(frame)
+    image = image.crop(tuple(np.ravel([near, far] * np.divide(image.size, frame.size))))
+    shown = []
+    for corners, name, colour in boxes:
+        points = zoom * (np.sort(corners.reshape(2, 2), axis=0) - near)
+        if (points[1] > 0).all() and (points[0] < size).all():
+            shown.append((points.ravel(), name, colour))
+
+    page = Image.new("RGB", tuple(size + [0, 22]), "white")
+    page.paste(annotate(image.resize(tuple(size)), shown, MOST_NAMES), (0, 22))
+    write(page, title, 0, 0, 13, "white")
+    return page
 
 
-def write_label(image: Image.Image, label: str, box: list[float], colour: Any, size: int) -> None:
-    pen = ImageDraw.Draw(image)
-    area = label_area(image, label, box, size)
-    text, font = drawable(label, size)
-    pen.rectangle(area, fill=colour)
-    pen.text((area[0] + 1, area[1]), text, "black", font)
+def grid(rows: Sequence[Sequence[Image.Image]], key: Mapping[str, Any]) -> Image.Image:
+    """Panels in rows, and below them a key to the colours."""
+    width, height = np.max([picture.size for row in rows for picture in row], axis=0) + 6
+    across = max(width * max(map(len, rows)), PANEL)
+    keys_in_a_row, bottom = across // 160, height * len(rows)
+    page = Image.new("RGB", (across, bottom + 24 * math.ceil(len(key) / keys_in_a_row)), "white")
+    for row, pictures in enumerate(rows):
+        for column, picture in enumerate(pictures):
+            page.paste(picture, (column * width + 3, row * height))
+    for number, (meaning, colour) in enumerate(key.items()):
+        row, column = divmod(number, keys_in_a_row)
+        write(page, meaning[:18], 160 * column + 3, bottom + 24 * row + 20, 13, colour)
+    return page
 
 
 def true_boxes(frame: Frame) -> sv.Detections:
     return sv.Detections(frame.boxes, class_id=frame.labels)
 
 
-def panel(frame: Frame, found: sv.Detections, classes: Sequence[str], title: str) -> Image.Image:
-    image = decode_frame(frame)
-    height = max(1, round(PANEL * image.height / image.width))
-    image = image.resize((PANEL, height), Image.Resampling.BICUBIC)
-    scale = np.tile(np.divide(image.size, frame.size), 2)
-    labels = np.asarray(found.class_id)
-    names = [classes[label] for label in labels] if len(found) <= MOST_LABELS else None
-    return titled(annotate(image, sv.Detections(found.xyxy * scale, class_id=labels), names), title)
-
-
-def titled(picture: Image.Image, title: str) -> Image.Image:
-    page = Image.new("RGB", (picture.width, picture.height + 22), "white")
-    page.paste(picture, (0, 22))
-    text, font = drawable(title, 14)
-    ImageDraw.Draw(page).text((0, 3), text, "black", font)
-    return page
-
-
-def grid(rows: Sequence[Sequence[Image.Image]], gap: int = 6) -> Image.Image:
-    width = gap + max(picture.width for row in rows for picture in row)
-    heights = [gap + max(picture.height for picture in row) for row in rows]
-    page = Image.new("RGB", (gap + width * max(map(len, rows)), gap + sum(heights)), "white")
-    top = gap
-    for row, height in zip(rows, heights, strict=True):
-        for column, picture in enumerate(row):
-            page.paste(picture, (gap + column * width, top))
-        top += height
-    return page
-
-
-def with_key(picture: Image.Image, colours: Mapping[str, Any]) -> Image.Image:
-    """Add a legend of the colours below the picture."""
-    across = max(1, picture.width // 160)
-    height = picture.height + 24 * math.ceil(len(colours) / across)
-    page = Image.new("RGB", (picture.width, height), "white")
-    page.paste(picture)
-    pen = ImageDraw.Draw(page)
-    for number, (meaning, colour) in enumerate(colours.items()):
-        x, y = 6 + 160 * (number % across), picture.height + 24 * (number // across)
-        pen.rectangle([x, y + 2, x + 14, y + 16], fill=colour, outline="black")
-        text, font = drawable(meaning[:18], 14)
-        pen.text((x + 20, y), text, "black", font)
-    return page
-
-
-def sheet(
-    frames: Sequence[Frame],
-    detections: Sequence[sv.Detections],
-    classes: Sequence[str],
-    label: str = "",
-) -> Image.Image:
+def sheet(frames: Sequence[Frame], boxes_in: Callable[..., Any], dataset: Dataset) -> Image.Image:
     """Draw a row for each view, with the ground on top and the frames of a pair in one column."""
     rows: dict[str, list[Image.Image]] = {}
-    by_moment = sorted(zip(frames, detections, strict=True), key=lambda item: item[0].moment)
-    for frame, found in by_moment:
-        name = frame.path.name[-24:] if label else frame.path.name[-32:]
-        title = f"{label} {name}" if frame.view == "main" else f"{label} {frame.view}: {name}"
-        rows.setdefault(frame.view, []).append(panel(frame, found, classes, title.strip()))
-    labels = np.unique(np.concatenate([np.asarray(found.class_id) for found in detections]))
-    key = {classes[label]: colour_of(label) for label in labels.tolist()}
-    return with_key(grid([rows[view] for view in sorted(rows, reverse=True)]), key)
+    key: dict[str, Any] = {}
+    for frame in sorted(frames, key=lambda frame: frame.moment):
+        found = boxes_in(frame)
+        boxes = boxes_of(found, [dataset.classes[label] for label in found.class_id])
+        key |= {name: colour for _, name, colour in boxes}
+        view = "" if frame.view == "main" else f"{frame.view}:"
+        title = f"{dataset.label} {view} {frame.path.name[-28:]}"
+        rows.setdefault(frame.view, []).append(panel(frame, boxes, title))
+    return grid([rows[view] for view in sorted(rows, reverse=True)], dict(sorted(key.items())))
 
 
 def save(picture: Image.Image, path: Path, **options: Any) -> None:

@@ -7,96 +7,58 @@ from typing import Any
 import numpy as np
 
 from reporting import paper
-from reporting.experiments import Experiment, Mean, candidates_of
+from reporting.experiments import FIGURES, Experiment, Mean, candidates_of
 from reporting.lineup import Study
 from reporting.routing_analysis import TEXTS, correlation
-from reporting.tables import Table
+from reporting.tables import Row
 
-Row = dict[str, Any]
 Detectors = dict[str, dict[str, Any]]  # the figures of `evaluate.py --out`, by the file's stem
 SCORED = ("mAP", "mAP50", "mAP75")
 
 
-def cited(study: Study, name: str, split: str, what: str, figures: dict[str, Any]) -> Row:
-    """Return the paper's figure as a cell, but only beside figures that are for MAVREC too."""
-    if not study.mavrec:
-        return {}
-    on_val, on_test = figures.get(name, (None, None))
-    return {f"the paper's {split} {what}": on_test if split == "test" else on_val}
+def means(study: Study, experiment: Experiment, keys: Sequence[str], kind: str) -> Row:
+    row: Row = {"": study.names[experiment], "seeds": len(experiment.seeds)}
+    for split in study.splits:
+        for key in keys:
+            row[f"{split} {key}"] = experiment.mean(split, study.view, key, kind)
+    return row
 
 
-def accuracy(study: Study, experiments: Sequence[Experiment]) -> Table:
-    rows = []
-    for experiment in experiments:
-        name = study.names[experiment]
-        row: Row = {"": name, "seeds": len(experiment.seeds)}
-        for split in study.splits:
-            for key in ("mAP", "mAP50", "mAP75", "mAP_S", "mAP_M"):
-                row[f"{split} {key}"] = experiment.mean(split, study.view, key)
-            row |= cited(study, name, split, "mAP", paper.MAP)
-        for split in study.splits:
-            row[f"{split} mAP, common classes"] = experiment.mean(split, study.view, "mAP_common")
-        rows.append(row)
-    table = Table.of(rows)
-    table.for_paper = [f"{split} {key}" for split in study.splits for key in ("mAP", "mAP50")]
-    return table
+def with_cited(row: Row, study: Study, what: str, figures: dict[str, Any]) -> Row:
+    """Add the paper's figures, but only beside figures that are for MAVREC too."""
+    if study.mavrec:
+        on_val, on_test = figures.get(row[""], (None, None))
+        row |= {f"the paper's val {what}": on_val, f"the paper's test {what}": on_test}
+    return row
 
 
-def scored(study: Study, detectors: Detectors) -> Table:
+def accuracy(study: Study, experiment: Experiment) -> Row:
+    row = means(study, experiment, [*FIGURES[:5], "mAP_common"], "paper")
+    return with_cited(row, study, "mAP", paper.MAP)
+
+
+def gap(study: Study, experiment: Experiment) -> Row:
+    row: Row = {"": study.names[experiment]}
+    for split in study.splits:
+        row[f"{split} ground"] = experiment.mean(split, "ground")
+        row[f"{split} aerial"] = experiment.mean(split, "aerial")
+        row[f"{split} gap"] = experiment.gap(split)
+    return with_cited(row, study, "gap", paper.GAP)
+
+
+def scored(study: Study, detectors: Detectors) -> list[Row]:
     """Other detectors follow the runs. detr-val.json and detr-test.json share a row."""
-    rows = []
-    for experiment in study.experiments:
-        row: Row = {"": study.names[experiment], "seeds": len(experiment.seeds)}
-        for split in study.splits:
-            for key in SCORED:
-                row[f"{split} {key}"] = experiment.mean(split, study.view, key, "scored")
-        rows.append(row)
-
     theirs: dict[str, Row] = {}
     for stem, result in detectors.items():
-        its_split = split_scored_on(study, result)
-        if its_split:
+        split = study.split_of.get((result["truth"], result["labels"]))
+        if split:
             name = re.sub(r"[-_. ](val|test)$", "", stem)
             row = theirs.setdefault(name, {"": name})
-            for key in SCORED:
-                row[f"{its_split} {key}"] = result["scored"][key]
-    table = Table.of([*rows, *theirs.values()])
-    table.for_paper = table.header[2:]
-    return table
+            row |= {f"{split} {key}": result["scored"][key] for key in SCORED}
+    return [means(study, each, SCORED, "scored") for each in study.experiments] + [*theirs.values()]
 
 
-def other_detectors(detectors: Detectors) -> Table:
-    rows = []
-    for stem, result in detectors.items():
-        rows.append([stem, *(result["scored"][key] for key in SCORED)])
-    return Table(["", *SCORED], rows, for_paper=SCORED)
-
-
-def split_scored_on(study: Study, result: dict[str, Any]) -> str | None:
-    """Return the study's split that has this result's true boxes and classes, if any has."""
-    for split, hashes in study.truth.items():
-        if (result["truth"], result["labels"]) in hashes:
-            return split
-    return None
-
-
-def gaps(study: Study) -> Table:
-    if all(experiment.gap("val").n == 0 for experiment in study.experiments):  # one view only
-        return Table.of([])
-    rows = []
-    for experiment in study.experiments:
-        name = study.names[experiment]
-        row: Row = {"": name}
-        for split in study.splits:
-            row[f"{split} ground"] = experiment.mean(split, "ground")
-            row[f"{split} aerial"] = experiment.mean(split, "aerial")
-            row[f"{split} gap"] = experiment.gap(split)
-            row |= cited(study, name, split, "gap", paper.GAP)
-        rows.append(row)
-    return Table.of(rows)
-
-
-def selection(study: Study) -> Table:
+def selection(study: Study) -> list[Row]:
     rows = []
     for experiment in study.experiments:
         scores = experiment.values(study.held_out, study.view)
@@ -105,53 +67,38 @@ def selection(study: Study) -> Table:
             row["val mAP by epoch"] = candidates_of(result)
             row["selected"] = result["epoch"]
             row[f"{study.held_out} mAP"] = score
-            if study.held_out == "test":
-                on_val = result["candidates"][str(result["epoch"])]
-                row["val minus test"] = None if None in (on_val, score) else on_val - score
             common = result.get("common", {"candidates": {}})
             has_common_classes = any(value is not None for value in common["candidates"].values())
-            row["selected without rare classes"] = common["epoch"] if has_common_classes else None
+            row["selected by mAP_common"] = common["epoch"] if has_common_classes else None
             rows.append(row)
-    return Table.of(rows)
+    return rows
 
 
-def per_class(study: Study) -> Table:
+def per_class(study: Study) -> list[Row]:
     rows: dict[str, Row] = {}
     for experiment in study.shown:
         seeds = experiment.values(study.held_out, study.view, "per_class")
-        for class_name in seeds[0] or {}:
-            row = rows.setdefault(class_name, {"": class_name})
+        for name in seeds[0] or {}:
+            row = rows.setdefault(name, {"": name})
             for split in study.splits:
                 boxes = experiment.results[0][split].get(study.view, {}).get("boxes", {})
-                row[f"{split} boxes"] = boxes.get(class_name, row.get(f"{split} boxes"))
-            row[study.names[experiment]] = Mean.of([seed[class_name] for seed in seeds])
-    return Table.of(list(rows.values()))
+                row[f"{split} boxes"] = boxes.get(name, row.get(f"{split} boxes"))
+            row[study.names[experiment]] = Mean.of([seed[name] for seed in seeds])
+    return list(rows.values())
 
 
-def vision_only() -> Table:
-    rows = [[name, *figures] for name, figures in paper.VISION_ONLY.items()]
-    return Table(["", "the paper's val mAP", "the paper's test mAP"], rows)
-
-
-def routing(analyses: dict[str, dict[int, dict[str, Any]]]) -> Table:
+def routing(name: str, seed: int, analysis: dict[str, Any]) -> list[Row]:
     """Seeds are not averaged, since each may favour another pathway. Views are not pooled, since
     they differ in their object counts, which can reverse the sign of r."""
     rows = []
-    for name, by_seed in analyses.items():
-        for seed, analysis in by_seed.items():
-            for view in sorted(set(analysis["view"])):
-                where = {"": name, "seed": seed} | ({} if view == "main" else {"view": view})
-                for pathway in range(len(analysis["pathways"])):
-                    rows.append(where | pathway_figures(analysis, pathway, view))
-    return Table.of(rows)
-
-
-def pathway_figures(analysis: dict[str, Any], pathway: int, view: str) -> Row:
     trained = analysis["as trained"]
-    weights = np.array(trained["weights"])[np.array(analysis["view"]) == view, pathway]
-    row: Row = {"pathway": analysis["pathways"][pathway], "gate weight": weights.mean().item()}
-    for text, heading in TEXTS.items():
-        row[f"score r, {heading}"] = correlation(analysis, text, "complexity", pathway, view)
-        row[f"gate r, {heading}"] = correlation(analysis, text, "weights", pathway, view)
-    row["aligned spread"] = f"{trained['aligned_spread']:.2g}"
-    return row
+    for view in sorted(set(analysis["view"])):
+        weights = np.array(trained["weights"])[np.array(analysis["view"]) == view].mean(0)
+        for number, pathway in enumerate(analysis["pathways"]):
+            row: Row = {"": name, "seed": seed} | ({} if view == "main" else {"view": view})
+            row |= {"pathway": pathway, "gate weight": weights[number]}
+            for text, heading in TEXTS.items():
+                row[f"score r, {heading}"] = correlation(analysis, text, "complexity", number, view)
+                row[f"gate r, {heading}"] = correlation(analysis, text, "weights", number, view)
+            rows.append(row | {"aligned spread": f"{trained['aligned_spread']:.2g}"})
+    return rows

@@ -7,7 +7,6 @@ those statistics held at their mean.
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,25 +14,17 @@ import torch
 
 from config import Config
 from decode.fast_path import standing_in
-from decode.loading import find_checkpoint
 from decode.vocabulary import Vocabulary
 from model import CrossVL
 from readers.frames import Dataset, Frame
 from readers.images import FrameCache
 from runtime.cli import Problem, progress
 from runtime.code_hash import CODE_HASH
-from runtime.files import read_json, write_json
+from runtime.files import write_json
 from runtime.run_folder import Run
 
+FILE = "scores/routing.json"  # in the selected epoch
 TEXTS = {"as trained": "as trained", "text held": "controlling for the text"}  # key -> heading
-
-
-def analysis_file(run: Run) -> Path:
-    return Path(find_checkpoint(str(run.folder)), "scores", "routing.json")
-
-
-def stored(run: Run) -> dict[str, Any] | None:
-    return read_json(analysis_file(run)) if analysis_file(run).is_file() else None
 
 
 @torch.no_grad()
@@ -72,11 +63,8 @@ def measure(cpa: Any, frames: Sequence[Frame], passes: Iterable[object]) -> dict
 def analyse(
     run: Run, dataset: Dataset, batch_loader: Callable[..., Any], device: torch.device
 ) -> dict[str, Any]:
-    """Measure a run's routing on validation. `batch_loader` is data.py's BatchLoader.
-
-    The result is stored with the run, since a later cpa.py may route differently. If the code has
-    already changed, the result is marked and is not stored.
-    """
+    """Measure a run's routing on validation. `batch_loader` is data.py's BatchLoader. The result is
+    stored with the run, or else marked if the code has changed, which may route differently."""
     config = Config.of_checkpoint(run.config()["settings"])
     net = CrossVL.load(run.folder, device)
     frames = dataset.splits["val"]
@@ -89,7 +77,7 @@ def analyse(
     if math.isnan(result["as trained"]["aligned_spread"]):  # as are layers that a checkpoint lacks
         raise Problem(f"{run.folder}: its CPA has different layers from those in cpa.py")
     if run.config()["code_hash"].endswith(CODE_HASH):
-        write_json(analysis_file(run), result, indent=None)
+        write_json(run.selected() / FILE, result, indent=None)
     else:
         result["other_code"] = True
     return result

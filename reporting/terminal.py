@@ -4,22 +4,14 @@ from typing import Any
 
 import torch
 
-from reporting import diagnosis
+from reporting import diagnosis, experiments
 from reporting.errors import rounded_down
-from reporting.experiments import (
-    FIGURES,
-    KINDS,
-    candidates_of,
-    cut_off_causes,
-    leaks,
-    split_and_view,
-)
-from runtime.cli import first_few, say, table, two_decimals
+from reporting.experiments import FIGURES, KINDS, LEGEND, split_and_view
+from runtime.cli import say, table, two_decimals
 from runtime.files import read_json
 from runtime.parallel import WORLD_SIZE
 from runtime.run_folder import Run
 
-LEGEND = "`paper` gives every box the same score, as the paper does; `scored` ranks by confidence."
 ENOUGH_REACH = 2e-3  # the learning rate times the steps; this is a fifth of the paper's
 ENOUGH_REACH_FROM_SCRATCH = 0.4  # the tiny model has more to learn
 
@@ -59,35 +51,12 @@ def score_table(results: Results) -> str:
     return f"{table(rows, labels=2)}\n{LEGEND}"
 
 
-def score_notes(results: Results) -> list[str]:
-    notes = []
-    for name, result in results.items():
-        notes += [f"note: {line}" for line in leaks({name: result})]
-        for cause in cut_off_causes(result.get("cut_off", 0), len(result.get("looping_ids", []))):
-            notes.append(f"note: {name}: of {result['images']:,} outputs, {cause}")
-        unmatched = result.get("unmatched", {})
-        if unmatched.get("boxes"):
-            examples = first_few([ascii(each[:30]) for each in unmatched["commonest"]][:3])
-            note = f"{unmatched['boxes']:,} boxes had names that match no class, such as {examples}"
-            notes.append(f"note: {name}: {note}")
-        capped = [two_decimals(result[kind]["mAP"]) for kind in KINDS]
-        uncapped = [two_decimals(result[kind].get("mAP_uncapped")) for kind in KINDS]
-        if "mAP_uncapped" in result["paper"] and uncapped != capped:
-            cap = (
-                "COCO mAP counts at most 100 detections of a class in an image, and some have more"
-            )
-            figures = f"{uncapped[0]} (paper) and {uncapped[1]} (scored)"
-            notes.append(f"note: {name}: {cap}; without that limit, mAP is {figures}")
-    return notes
-
-
 def threshold_lines(result: dict[str, Any]) -> list[str]:
     lines = []
     if result.get("best_threshold") is not None and result.get("split", "val") == "val":
         where = "on validation" if "split" in result else "on these images"
-        lines.append(
-            f"best threshold (highest F1 {where}): {rounded_down(result['best_threshold'])}"
-        )
+        best = rounded_down(result["best_threshold"])
+        lines.append(f"best threshold (highest F1 {where}): {best}")
     if "threshold" in result:
         figures = [f"{key} {two_decimals(result[key])}" for key in ("precision", "recall", "f1")]
         where = f"at threshold {rounded_down(result['threshold'])} and IoU 0.5"
@@ -110,28 +79,25 @@ def one_score(name: str, result: dict[str, Any]) -> str:
     return "\n".join(lines + threshold_lines(result))
 
 
-def by_split_and_view(result: dict[str, Any]) -> Results:
-    scores = {}
-    for split in result["gap"]:
-        for view, figures in result[split].items():
-            scores[split_and_view(split, view)] = figures
-    return scores
-
-
 def run_result(run: Run) -> str:
     result, log = read_json(run.result_file), run.read_log()
-    scores = by_split_and_view(result)
+    scores = experiments.by_split_and_view(result)
     selecting = next(iter(scores))
-    choice = f"selected epoch {result['epoch']} by {selecting} paper mAP ({candidates_of(result)})"
+    choice = f"selected epoch {result['epoch']} by {selecting} paper mAP"
+    choice += f" ({experiments.candidates_of(result)})"
     lines = [f"{result['label']} {choice}".strip(), score_table(scores)]
     for split, gap in result["gap"].items():
         if gap is not None:
             lines.append(f"{split} gap (ground minus aerial): {gap:+.2f} mAP")
     lines += threshold_lines(scores[selecting])
-    lines += diagnosis.findings(log, result, run.config()["settings"].get("min_steps", 0))
+    lines += diagnosis.collapsed_routing(log)
+    lines += diagnosis.course_of_validation(
+        log, result, run.config()["settings"].get("min_steps", 0)
+    )
     if "test" not in result:
         lines.append("note: there is no test split, so these figures also selected the epoch")
-    lines += score_notes(scores) + diagnosis.notes(log, result)
+    notes = diagnosis.of_figures(scores) + diagnosis.skipped_steps(log)
+    lines += [f"note: {note}" for note in notes + diagnosis.rare_classes(result)]
     model = run.checkpoint(result["epoch"]).name
     lines.append(f"files: {run.folder} (the model is {model}; see errors/errors.md and log.jsonl)")
     return "\n".join(lines)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
+from decode.loading import find_checkpoint
 from runtime.checkpoints import fingerprint
 from runtime.cli import MAIN_PROCESS, Problem, first_few, say
 from runtime.code_hash import CODE_HASH
@@ -81,6 +82,9 @@ class Run:
 
     def checkpoint(self, epoch: int) -> Path:
         return self.folder / f"epoch-{epoch:02}"
+
+    def selected(self) -> Path:
+        return Path(find_checkpoint(str(self.folder)))
 
     def own_files(self) -> list[Path]:
         return [self.config_file, self.log_file, self.state_file, self.result_file]

@@ -105,13 +105,14 @@ def test_the_json_has_every_ratio_and_the_peak_memory_and_needs_nothing_of_unix(
         assert re.search(rf"\n{name} +{result['ratios'][name]:.2f}x", text)
 
 
-def test_launches_are_counted_for_a_step_and_for_a_token(setup, monkeypatch):
+def test_launches_are_counted_for_a_step_and_for_a_token(setup, monkeypatch, capsys):
     monkeypatch.setattr(launches, "BOXES", 1)
     for side in ("baseline", "ours"):
         one, two = (launches.of_a_step(side, workload.Case("train", 64, 2, accumulation=n), setup) for n in (1, 2))
         assert 100 < one["launches"] < two["launches"] < 3 * one["launches"]
         few, many = (launches.of_a_token(side, workload.Case("detect", 64, n), setup) for n in (2, 4))
-        assert 30 < few["launches"] == pytest.approx(many["launches"], rel=0.05) and len(few["costliest"]) == 25
+        assert 30 < few["launches"] == pytest.approx(many["launches"], rel=0.05)
+    assert capsys.readouterr().err.count("Self CPU time total") == 4  # the costliest, of our side
 
 
 def test_each_side_finds_its_best_batch(setup):
@@ -121,8 +122,7 @@ def test_each_side_finds_its_best_batch(setup):
 
 
 def test_the_replica_has_mavrecs_proportions_and_is_read_as_pairs(tmp_path, monkeypatch):
-    monkeypatch.setattr(whole_run, "WIDTH", 96)
-    monkeypatch.setattr(whole_run, "HEIGHT", 54)
+    monkeypatch.setattr(whole_run, "SIZE", (96, 54))
     whole_run.write_replica(tmp_path, 32)
     splits = load_dataset([tmp_path]).splits
     assert {split: len(find_pairs(frames)) for split, frames in splits.items()} == {"train": 32, "val": 3, "test": 7}

@@ -181,7 +181,8 @@ def test_large_photos_are_held_few_at_a_time(run, scenes, tmp_path, monkeypatch)
 )
 def test_names_in_any_script_are_drawn_so_that_they_differ(names):
     found = sv.Detections(np.array([[5.0, 30, 90, 60]]), class_id=np.array([0]))
-    first, second = (np.asarray(pictures.annotate(Image.new("RGB", (200, 80)), found, [name])) for name in names)
+    boxes = (pictures.boxes_of(found, [name]) for name in names)
+    first, second = (np.asarray(pictures.annotate(Image.new("RGB", (200, 80)), each)) for each in boxes)
     assert (first != second).any()
 
 

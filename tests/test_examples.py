@@ -1,4 +1,4 @@
-"""examples/detr.py, with a small DETR of random weights. It needs the `detr` extra."""
+"""examples/detr.py, with a small DETR of random weights."""
 
 import json
 
@@ -7,10 +7,8 @@ import torch
 import transformers
 from helpers import call, refusal
 
-from data import trained_on
-
-pytest.importorskip("torchvision")
-from examples.detr import load_detr  # noqa: E402
+from data import load_dataset
+from examples.detr import load_detr
 
 
 @pytest.fixture(params=["Detr", "DeformableDetr"])
@@ -45,7 +43,8 @@ def test_it_trains_selects_and_appears_in_the_report(model, scenes, tmp_path):
     result = json.loads((tmp_path / "runs/mine/scores.json").read_bytes())
     assert list(result["candidates"]) == ["2", "3", "4"] and set(result["test"]) == {"aerial", "ground"}
     assert result["val"]["aerial"]["scored"]["mAP"] == max(result["candidates"].values())
-    assert len(trained_on(str(tmp_path / "runs/mine"), [scenes])) == 18
+    later = load_dataset([scenes], model=str(tmp_path / "runs/mine"))
+    assert [later.seen, later.selected_on] == [{f.origin for f in later.splits[split]} for split in ("train", "val")]
     assert "already holds" in refusal(call, "examples.detr", *flags)
     call("report", tmp_path / "runs")
     assert "| mine" in (tmp_path / "runs/report.md").read_text("utf-8")

@@ -134,7 +134,6 @@ def test_a_study_runs_reports_and_takes_another_detector(scenes, tmp_path):
     assert "zero-shot" in report and "demo" in report and "the paper's" not in report and "Left out" not in report
     assert {path.stem for path in tmp_path.glob("report/*.png")} == {
         "training",
-        "routing-over-training",
         "routing-1",
         "detections",
         "seeds",
@@ -146,7 +145,7 @@ def test_a_study_runs_reports_and_takes_another_detector(scenes, tmp_path):
     call("report", tmp_path)
     scored = rows_of(tmp_path / "report/scored.csv")
     assert float(scored["oracle"]["test mAP"]) == pytest.approx(100) and "stray" not in scored
-    assert list(rows_of(tmp_path / "report/detectors-1.csv")) == ["stray"]
+    assert list(rows_of(tmp_path / "report/2-detectors.csv")) == ["stray"]
 
 
 def test_other_detectors_need_no_run_and_share_a_table_only_on_the_same_boxes(scenes, tmp_path):
@@ -156,11 +155,11 @@ def test_other_detectors_need_no_run_and_share_a_table_only_on_the_same_boxes(sc
         flags = ["--predictions", scenes / split / "aerial/annotations.json", "--data", scenes, "--split", split]
         call("evaluate", *flags, "--out", tmp_path / f"{name}-{split}.json")
     call("report", tmp_path)
-    on_test, on_val = (rows_of(tmp_path / f"report/detectors-{number}.csv") for number in (1, 2))
+    on_test, on_val = (rows_of(tmp_path / f"report/{number}-detectors.csv") for number in (1, 2))
     assert (list(on_test), list(on_val)) == (["detr-test", "yolo-test"], ["detr-val"])
     assert float(on_val["detr-val"]["mAP"]) == pytest.approx(100)
     report = (tmp_path / "report.md").read_text("utf-8")
-    assert "on 3 test aerial images" in report and "Left out" not in report
+    assert "## 3 test aerial images" in report and "Left out" not in report
 
 
 def test_tables_survive_moved_data(finished_run, tmp_path):

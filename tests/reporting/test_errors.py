@@ -123,8 +123,10 @@ def test_the_interval_covers_the_true_gain(clips, frames_in_a_clip):
     assert np.mean(highs - lows) / (2 * 1.96 * np.std((lows + highs) / 2)) == pytest.approx(1.05, abs=0.2)
 
 
-def test_a_correct_box_is_drawn_over_a_wrong_one():
-    matches = Matches([frame_with([square(50)], [0])], [found([square(50)] * 2, [0, 1], [0.5, 0.9])], CLASSES)
-    groups = {"correct": matches.detected[1:], "wrong": matches.detected[:1]}
-    picture = comparison.panel(Image.new("RGB", (400, 400)), np.array([0, 0, 400, 400]), groups, CLASSES)
-    assert picture.getpixel((50, 30)) == (0, 255, 0)
+def test_a_correct_box_is_drawn_over_a_wrong_one_and_over_any_name(tmp_path):
+    Image.new("RGB", (360, 360)).save(tmp_path / "a.png")
+    frame = frame_with([[50, 50, 90, 90]], [0], (360, 360), path=tmp_path / "a.png")
+    boxes = [[50, 50, 90, 90], [50, 50, 90, 90], [45, 80, 200, 200]]  # the last one's name lies on the first
+    comparison.save({"": Matches([frame], [found(boxes, [0, 1, 1], [0.5, 0.9, 0.9])], CLASSES)}, [0], 0, tmp_path / "b")
+    picture = Image.open(tmp_path / "b.png")
+    assert {picture.getpixel((369 + 50, 22 + y)) for y in range(50, 90)} == {(0, 255, 0)}

@@ -66,7 +66,7 @@ def test_no_detections_and_a_folder_of_the_users(tmp_path):
 def test_the_course_of_validation(watched, kept, words):
     log = [{"watch": {"epoch": epoch, "mAP": {"aerial": value}}} for epoch, value in enumerate(watched, 1)]
     candidates = {str(epoch): value for epoch, value in enumerate(kept, len(watched) - len(kept) + 1)}
-    notes = diagnosis.findings(log, {"val": {"aerial": {}}, "candidates": candidates}, 0)
+    notes = diagnosis.course_of_validation(log, {"val": {"aerial": {}}, "candidates": candidates}, 0)
     assert [words in note for note in notes] == ([True] if words else [])
 
 

@@ -18,6 +18,5 @@ def test_the_table_has_a_signed_r_for_each_pathway():
     values = [[0.1, 0.9], [0.2, 0.8], [0.3, 0.7]]
     analysis = {"pathways": ["dense", "sparse"], "view": ["a"] * 3, "objects": [1, 2, 3]}
     analysis |= dict.fromkeys(routing.TEXTS, {"complexity": values, "weights": values, "aligned_spread": 1})
-    table = results.routing({"cpa": {42: analysis}})
-    column = table.header.index("score r, as trained")
-    assert {row[3]: row[column] for row in table.rows} == pytest.approx({"dense": 1, "sparse": -1})
+    rows = results.routing("cpa", 42, analysis)
+    assert {row["pathway"]: row["score r, as trained"] for row in rows} == pytest.approx({"dense": 1, "sparse": -1})
