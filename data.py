@@ -67,7 +67,7 @@ def load_dataset(
         dataset.seen = trained_on(model, folders)
         dataset.selected_on = digests_in(recorded_in(model).get("selected_on", ""))
     for frames in dataset.splits.values():
-        name_moments(frames, without_view_words if rules > 1 else fold)
+        name_moments(frames, rules)
     first_split = next(iter(dataset.splits.values()), [])
     pairs = find_pairs(first_split)  # train's, if there is one
     on_pairs = [] if dataset.label == "[demo]" else check_pairs(first_split, pairs)
@@ -133,6 +133,8 @@ def load_run_data(
         strict=False,
         held_out=config.get("held_out") or None,
     )
+    if set(dataset.classes) > set(config["classes"]):  # photos of a new class were added
+        choose_classes(dataset, config["classes"], strict=False)
     hashes = fingerprint(dataset)
     for part, stored in config["data"].items():
         if part.split()[0] in needed and hashes.get(part) != stored:
@@ -171,9 +173,10 @@ def trained_on(model: str, folders: Sequence[Path | str]) -> set[int]:
 # Pairing: a ground frame and an aerial one are a pair if they show the same moment.
 
 
-def name_moments(frames: Sequence[Frame], plain: Callable[[str], str]) -> None:
+def name_moments(frames: Sequence[Frame], rules: int) -> None:
     """In MAVREC, a moment is the scene and frame number in a file's name. Elsewhere it is the
-    `plain` name itself, and its clip's folder too where a view repeats that name."""
+    name without its view word, and its clip's folder too where a view repeats that name."""
+    plain = without_view_words if rules > 1 else fold
     others = []
     for frame in frames:
         mavrec = MAVREC_NAME.search(frame.path.name)  # scene_5_..._000123.PNG
@@ -187,7 +190,8 @@ def name_moments(frames: Sequence[Frame], plain: Callable[[str], str]) -> None:
     repeated = {name for (_, name), count in uses.items() if count > 1}
     for frame in others:
         if frame.moment in repeated:
-            frame.moment = f"{clip_of(*frame.path.parent.parts)}/{frame.moment}"
+            folder = frame.folder if rules > 2 else clip_of(*frame.path.parent.parts)
+            frame.moment = f"{folder}/{frame.moment}"
 
 
 def find_pairs(frames: Sequence[Frame]) -> list[tuple[int, int]]:

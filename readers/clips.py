@@ -6,21 +6,37 @@ from collections.abc import Sequence
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from readers.frames import Frame
+from readers.frames import Frame, by_view
 from readers.words import clip_of, without_view_words
 
 ROBOFLOW_SUFFIX = re.compile(r"(_[a-z]+)?\.rf\.\w+$")
+# What Label Studio, Roboflow and Augmentor put before and after a name.
+TOOLS_MARK = re.compile(
+    r"^(?=\d*[a-f])[0-9a-f]{8}-|(_[a-z]+)?\.rf\..*|^.*_original_(?=.*\.)|\.(jpe?g|png)_.*"
+)
 # What an augmented copy adds to a name or a folder, as in IMG_7_flipped and aug_2_IMG_7.
 COPY_WORDS = (
-    "aug|augmented|copy|orig|originals?|[hv]?flip|flipped|mirror|mirrored|rot|rotated?|crop|cropped"
+    "aug|augmented|copy|orig|originals?|raw|[hv]?flip|flipped|mirror|mirrored|rot|rotated?|crop|cropped"
     "|blur|blurred|noise|noisy|bright|brightness|contrast"
 )
 COPY_MARK = re.compile(rf"(?<![a-z])({COPY_WORDS})(?![a-z])([ _-]?\d{{1,3}}(?!\d))?")
 
 
+def name_folders(frames: Sequence[Frame], rules: int) -> None:
+    """A name that all frames of a view have in their paths, such as JPEGImages, tells no clip."""
+    names = {id(frame): [clip_of(part) for part in frame.parts[:-1]] for frame in frames}
+    telling: set[str] = set()
+    for group in by_view(frames).values():
+        paths = [set(names[id(frame)]) for frame in group]
+        telling |= set.union(*paths) - set.intersection(*paths) - {""}
+    for frame in frames:
+        frame.folder = "/".join(name for name in names[id(frame)] if name in telling)
+        if rules < 3:
+            frame.folder = clip_of(*frame.parts[:-1])
+
+
 def folder_name(frame: Frame) -> str:
-    """Only folders below the data's root count, so that moving the data changes nothing."""
-    return "" if frame.scene else clip_of(*frame.parts[:-1])
+    return "" if frame.scene else frame.folder
 
 
 def plain_name(frame: Frame) -> str:
@@ -43,29 +59,41 @@ def clips_of(frames: Sequence[Frame]) -> list[str]:
 
 def photo_names(frames: Sequence[Frame]) -> list[tuple[str, ...]]:
     """A name for each frame, which the augmented copies of one photo share."""
-    names: list[tuple[str, ...]] = []
-    for frame in frames:
-        name = plain_name(frame)
-        unmarked = COPY_MARK.sub("", name)
-        if re.search(r"\d", name) and not re.search(r"\d", unmarked):  # crop_12 is no copy of crop
-            unmarked = name
-        folder = COPY_MARK.sub("", folder_name(frame)).strip()
-        names.append((folder, *re.findall(r"[^\W_]+", unmarked)))
+    given = [TOOLS_MARK.sub("", without_view_words(frame.path.stem)) for frame in frames]
+    existing = set(map(words_of, given))
+    names = []
+    for name in given:
+        words = words_of(COPY_MARK.sub("", name))
+        has_lost_its_number = re.search(r"\d", name) and not re.search(r"\d", "".join(words))
+        is_no_copy = has_lost_its_number and words not in existing  # as crop_12 is not
+        names.append(words_of(name) if is_no_copy else words)
 
     # IMG_7_dark is a copy of IMG_7, if IMG_7 exists or if other photos end in `dark` too.
-    endings = Counter(words[-1] for words in set(names) if len(words) > 2 and words[-1].isalpha())
-    stems = {words[:-1] if len(words) > 2 and endings[words[-1]] > 2 else words for words in names}
-    numbered = {words for words in stems if words[-1][-1:].isdigit()}  # bus_7 is no copy of bus
+    endings = Counter(words[-1] for words in set(names) if len(words) > 1 and words[-1].isalpha())
+    stems = {words[:-1] if len(words) > 1 and endings[words[-1]] > 2 else words for words in names}
+    numbered = {words for words in stems if "".join(words)[-1:].isdigit()}  # bus_7 is not of bus
     originals = []
     for words in names:
-        starts = (words[:end] for end in range(2, len(words)))
+        starts = (words[:end] for end in range(1, len(words)))
         originals.append(next((start for start in starts if start in numbered), words))
+
+    # Where several clips use one file name, a copy must be in its original's clip.
+    folders = [" ".join(words_of(COPY_MARK.sub("", folder_name(frame)))) for frame in frames]
+    clips_with = Counter(name for name, _ in set(zip(given, folders, strict=True)))
+    repeated = {each for each, name in zip(originals, given, strict=True) if clips_with[name] > 1}
+    for place, folder in enumerate(folders):
+        if originals[place] in repeated:
+            originals[place] = (folder, *originals[place])
 
     counts = Counter(originals)
     for place, frame in enumerate(frames):
         if counts[originals[place]] > len(frames) / 4:  # too many to be copies of one photo
             originals[place] = frame.parts
     return originals
+
+
+def words_of(name: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"[^\W_]+", name))
 
 
 def with_copies(photos: Sequence[list[Frame]]) -> list[list[Frame]]:

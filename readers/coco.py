@@ -132,7 +132,7 @@ def find_image(tree: Tree, name: str, source: Parts) -> Parts | None:
         return same_split + same_view, depth, directly_below, same_case
 
     key = tuple(map(fold, written))
-    images = nearest(tree.images.find(written, key, source, is_allowed), closeness)
+    images = nearest(tree.images.find(written, key, source, (), is_allowed), closeness)
     for other in images[1:]:
         if not filecmp.cmp(tree.path(images[0]), tree.path(other), shallow=False):
             cause = f"'{name}' could be {'/'.join(images[0])} or {'/'.join(other)}"
@@ -159,10 +159,7 @@ def find_images_for(annotations: Annotations, folders: Sequence[Path]) -> None:
     trees = [Tree(folder) for folder in folders]
     *folders_above, name = annotations.path.resolve().parts
     source = (*filter(is_split_name, folders_above[-2:]), name)
-    files_view = view_of(folders_above[-1], name) or "main"
     for frame in annotations.frames:
-        written = split_path(frame.name)
-        frame.view = view_of(*written) or files_view
         beside = annotations.path.parent / frame.name.replace("\\", "/")
         if beside.is_file():
             frame.path = beside

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from readers.finder import Finder, Key, Parts, nearest, shared_depth, split_path
+from readers.finder import Finder, Key, Parts, nearest, split_path
 from readers.layout import IMAGE_SUFFIXES, Tree, walk
 from readers.words import SPLIT_WORDS, fold, split_of, stem_of, view_of
 from runtime.cli import Problem, first_few
@@ -152,11 +152,8 @@ class Splits:
 
     def resolve(self, written: Parts, source: Parts) -> list[Parts]:
         """For each view, the image that matches most of the path and is nearest to the list."""
-
-        def closeness(file: Parts) -> tuple[int, bool]:
-            return shared_depth(file, source), split_of(*file[:-1]) == split_of(source[-1])
-
-        matches = nearest(self.finder.find(written, key_of(written), source), closeness)
+        matches = self.finder.find(written, key_of(written), source, source[:-1], bool)
+        matches = nearest(matches, lambda file: split_of(*file[:-1]) == split_of(source[-1]))
         if len({view_of(*file[:-1]) for file in matches}) < len(matches):
             line, both = "/".join(written), " or ".join(map("/".join, matches[:2]))
             raise Problem(f"{self.tree.path(source)}: '{line}' could be {both}; give its folder")

@@ -2,8 +2,9 @@
 another machine, so it is matched by its end."""
 
 import os
+from bisect import bisect
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from readers.words import clip_of, differ_in_number, fold, is_split_name, split_of, stem_of
@@ -30,13 +31,21 @@ def nearest(paths: Sequence[Parts], closeness: Callable[[Parts], Any]) -> list[P
     return [path for path, score in zip(paths, scores, strict=True) if score == best]
 
 
+def around(paths: list[Parts], folder: Parts) -> Iterator[list[Parts]]:
+    """Of sorted `paths`, those below `folder`, then those below its parent, and so on."""
+    for depth in range(len(folder), -1, -1):
+        start, end = bisect(paths, folder[:depth]), bisect(paths, (*folder[:depth], "\U0010ffff"))
+        if start < end:
+            yield paths[start:end]
+
+
 class Finder:
     def __init__(self, files: Iterable[tuple[Key, Parts]], rules: int) -> None:
         self.rules = rules
         self.by_tail: dict[Key, list[Parts]] = defaultdict(list)  # a/b.png is also under b.png
         self.folders: set[str] = set()
         self.claimed: set[tuple[str, str]] = set()  # (clip, stem) of each written path
-        for key, parts in files:
+        for key, parts in sorted(files, key=lambda file: file[1]):
             self.folders.update(key[-2:-1])
             for start in range(len(key)):
                 self.by_tail[key[start:]].append(parts)
@@ -47,17 +56,19 @@ class Finder:
             self.claimed.update((clip_of(folder), stem_of(path[-1])) for folder in path[:-1])
 
     def find(
-        self, written: Parts, key: Key, source: Parts, allowed: Callable[[Parts], bool] = bool
+        self, written: Parts, key: Key, source: Parts, near: Parts, allowed: Callable[[Parts], bool]
     ) -> list[Parts]:
-        """The files that match the longest end of a path `written` in the file `source`."""
+        """The files that match the longest end of a path `written` in the file `source`, and of
+        those the ones whose folder is nearest to `near`."""
         for start in range(len(key)):
-            files = list(filter(allowed, self.by_tail.get(key[start:], [])))
-            if len(key) > 1 and key[-2] in self.folders:  # that folder exists, so look only there
-                files = [file for file in files if key[-2] in map(fold, file)]
-            if self.rules > 2:
-                files = [file for file in files if not self.in_other_clip(file, written, source)]
-            if files:
-                return files
+            for files in around(self.by_tail.get(key[start:], []), near):
+                files = list(filter(allowed, files))
+                if len(key) > 1 and key[-2] in self.folders:  # it exists, so look only there
+                    files = [file for file in files if key[-2] in map(fold, file)]
+                if self.rules > 2:
+                    files = [f for f in files if not self.in_other_clip(f, written, source)]
+                if files:
+                    return files
         return []
 
     def in_other_clip(self, file: Parts, written: Parts, source: Parts) -> bool:

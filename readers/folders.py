@@ -3,7 +3,10 @@
 A reader turns its format into COCO for each split and view. To add one, put it into READERS.
 """
 
+import re
+from collections import defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +14,14 @@ import numpy as np
 from readers.box_checks import check_boxes, check_sizes, clip_boxes, drop_empty_boxes
 from readers.checks import check_images
 from readers.classes import class_names
+from readers.clips import name_folders
 from readers.coco import find_coco
 from readers.frames import RULES, SPLITS, Annotations, Dataset, Frame
 from readers.jsonl import find_jsonl
 from readers.layout import DECLARATION_SUFFIXES, IMAGE_SUFFIXES, Tree
 from readers.visdrone import find_visdrone
 from readers.voc import find_voc
-from readers.words import split_of_root, stem_of, view_of
+from readers.words import is_split_name, split_of, split_of_root, view_of
 from readers.yolo import find_yolo
 from runtime.cli import Problem, first_few
 
@@ -40,9 +44,8 @@ def read_folders(
         dataset.lacking = {"val", "test"} if given == {None} else {"val"}
         needed = SPLITS
         if dataset.unread:
-            dataset.notes.append(
-                f"not read, but may define a split: {first_few(dataset.unread, 3)}"
-            )
+            unread = first_few(dataset.unread, 3)
+            dataset.notes.append(f"not read, but may define a split: {unread}")
     if any(annotations.demo for annotations in sources):
         dataset.label = "[demo]"
         dataset.notes.append("these are the demo's drawn scenes, and not MAVREC")
@@ -60,6 +63,8 @@ def read_folders(
     check_images(kept)
     for annotations in sorted(kept, key=lambda each: SPLITS.index(each.split)):
         add_frames(dataset, annotations)
+    for frames in dataset.splits.values():
+        name_folders(frames, rules)
     return dataset
 
 
@@ -81,15 +86,22 @@ def views_of_roots(roots: Sequence[Path]) -> list[str | None]:
 def read_tree(dataset: Dataset, tree: Tree, view: str | None) -> list[Annotations]:
     """Read one folder's annotations, and set each frame's view, to `view` if that is given."""
     sources = best_format(tree)
+    if tree.rules > 2:
+        sources = [part for annotations in sources for part in divide(annotations)]
     notes = list(dict.fromkeys(tree.notes))
     if not sources:
         cause = "found no COCO, YOLO, Pascal VOC, VisDrone or Florence-2 annotations with images"
-        nearest = [f"the closest candidate is {path}" for path in tree.unread()[:1]]
+        nearest = [f"the closest candidate is {path}" for path in tree.unread(labels_too=True)[:1]]
         raise Problem("; ".join([f"{tree.root}: {cause}", *nearest, *notes]))
     dataset.notes += notes
+    used = {frame.parts for frame in frames_in(sources)}
+    unused = ["/".join(image) for image in tree.ending(*IMAGE_SUFFIXES) if image not in used]
+    if unused:
+        cause = f"{len(unused):,} images have no labels or are in no split, and are left out"
+        dataset.notes.append(f"{cause}: {first_few(unused, 3)}")
     dataset.files += [*map(tree.path, tree.ending(*INPUT_SUFFIXES) + tree.coco_files), *tree.read]
     if not {"train", "val"} <= {annotations.split for annotations in sources}:
-        dataset.unread += tree.unread({stem_of(frame.path.name) for frame in frames_in(sources)})
+        dataset.unread += tree.unread(labels_too=False)
 
     roots_view = view_of(tree.root.resolve().name) or "main"
     kept = []
@@ -108,36 +120,53 @@ def read_tree(dataset: Dataset, tree: Tree, view: str | None) -> list[Annotation
 
 
 def best_format(tree: Tree) -> list[Annotations]:
-    """Read the first format that has a train split, or else the one with the most labelled images,
-    since data sets are often converted only in part. VisDrone's download wins unless another
-    format has more images, because converters drop its ignored regions."""
+    """Data sets are often converted only in part, so read the format with the most labelled images,
+    among those with a train split if there are any. On a tie, the earlier reader wins."""
     readers = [find_yolo] if tree.yaml else READERS
     if tree.rules < 3:
         readers = sorted(readers, key=lambda reader: reader is find_visdrone)
     best: list[Annotations] = []
+    others: list[Annotations] = []
+    notes = tree.notes
+    its_notes: list[str] = []
     for reader in readers:
-        earlier_notes = len(tree.notes)
+        tree.notes = []
         try:
             sources = reader(tree)
         except Problem as problem:
             if not best:
                 raise
-            tree.notes[earlier_notes:] = [f"not read: {problem}"]
-            continue
-
+            sources = []
+            notes.append(f"not read: {problem}")
         if tree.rules < 3 and not best and any(each.split is None for each in sources):
             return sources
-        other = sources
         to_beat = has_train(best), len(frames_in(best))
         if not best or (has_train(sources), images_with_boxes(sources)) > to_beat:
-            best, other = sources, best
-        else:
-            del tree.notes[earlier_notes:]
-        if other:
-            tree.notes.append(f"{other[0].path} is ignored in favour of {best[0].path}")
-        if has_train(sources) and reader is not find_visdrone:
-            break
+            its_notes = tree.notes if sources else its_notes + tree.notes
+            best, sources = sources, best
+        others += sources
+        if tree.rules < 3 and has_train(best):
+            return best
+
+    tree.notes = notes + its_notes
+    labelled_elsewhere = {frame.path for frame in frames_in(others) if len(frame.boxes)}
+    for frame in frames_in(best):  # such an image is no background
+        frame.labelled &= len(frame.boxes) > 0 or frame.path not in labelled_elsewhere
+    if others:
+        effect = "they are not read, and images that only they label are left out"
+        tree.notes.append(f"{others[0].path}: these labels are in a second format, so {effect}")
     return best
+
+
+def divide(annotations: Annotations) -> list[Annotations]:
+    """A file with no split of its own may hold several, if every image's folder names one."""
+    frames_of = defaultdict(list)
+    for frame in annotations.frames:
+        folders = [re.sub("(?<=[a-z])(?=[A-Z])", " ", folder) for folder in frame.parts[:-1]]
+        frames_of[split_of(*filter(is_split_name, folders))].append(frame)
+    if annotations.split or None in frames_of or "train" not in frames_of or len(frames_of) < 2:
+        return [annotations]
+    return [replace(annotations, frames=its, split=split) for split, its in frames_of.items()]
 
 
 def has_train(sources: list[Annotations]) -> bool:

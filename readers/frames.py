@@ -31,6 +31,7 @@ class Frame:
     crowd: np.ndarray  # [n]; a crowd region is ground truth but no target
     path: Path = Path()
     parts: tuple[str, ...] = ()  # of that path, below the data's root
+    folder: str = ""  # the names in `parts` that tell its clip from others
     view: str = ""  # aerial, ground, or main where there is only one
     moment: str = ""  # the pairing key, which the two frames of a pair share
     apply_exif: bool = False  # whether to rotate the pixels as the file says

@@ -41,9 +41,8 @@ def read_label_files(
     keys_of_split = defaultdict(list)
     for key in sorted(names):
         keys_of_split[splits.of(key, labels.get(key, ()))].append(key)
-    if None in keys_of_split and len(keys_of_split) > 1:
-        stray = ["/".join(names[key]) for key in keys_of_split.pop(None)]
-        tree.notes.append(f"{len(stray):,} images in no split are left out: {first_few(stray)}")
+    if len(keys_of_split) > 1:
+        keys_of_split.pop(None, None)
 
     def entry_of(key: Key) -> Image:
         entry: Image = {"annotations": []}
@@ -54,66 +53,70 @@ def read_label_files(
                     raise ValueError(f"it has more boxes than the limit of {MAX_BOXES:,}")
         return entry | {"file_name": "/".join(names[key])}
 
-    sources = []
+    sources, background = [], []
     entries = {split: list(map(entry_of, keys)) for split, keys in keys_of_split.items()}
     for split, coco in to_coco(entries, tree.rules).items():
         keys = keys_of_split[split]
         annotations, _ = read_coco(tree.path(labels.get(keys[0], names[keys[0]])).parent, coco)
         for key, frame in zip(keys, annotations.frames, strict=True):
             frame.labelled = key in labels or 2 * labels_in_folder[key[:-1]] >= in_folder[key[:-1]]
+            if frame.labelled and key not in labels:
+                background.append(frame.name)
             if key in images:  # check_images reports a label whose image is missing
                 attach(tree, frame, images[key])
         annotations.split = split
         sources.append(annotations)
+    if background:
+        cause = f"{len(background):,} images have no label file, so they count as background"
+        tree.notes.append(f"{cause}: {first_few(background, 3)}")
     return sources
 
 
 def by_image(tree: Tree, files: Sequence[Parts]) -> dict[Key, Parts]:
-    """Each label file, by its image's key. A label folder with an unusual name pairs with an image
-    folder if each is the most similar to the other, and neither has a partner already."""
+    """Each label file, by its image's key. A label in a folder with an unusual name takes the image
+    of its stem whose folder is the most similar, unless that folder has labels of its own."""
     labels = {key_of(parts): parts for parts in files}
     if tree.rules < 3:
         return labels
-    images = stems_by_folder(tree.ending(*IMAGE_SUFFIXES))
-    texts = stems_by_folder(tree.ending(".txt", ".xml"))
-    taken = {folder for folder in images if images[folder] & texts[folder]}
-    free = stems_by_folder([parts for parts in files if key_of(parts)[:-1] not in taken])
-    choices = {
-        folder: most_similar(folder, images[folder], free) for folder in images.keys() - taken
-    }
-    for folder, stems in free.items():
-        likely = most_similar(folder, stems, images)
-        partners = [other for other in likely if folder in choices.get(other, ())]
-        if not partners:
-            continue
-        for stem in sorted(stems):
-            label = labels.pop((*folder, stem))
-            keys = [(*other, stem) for other in partners if stem in images[other]]
-            key, *rivals = keys or [(*partners[0], stem)]
-            if rivals or key in labels:
-                rival = rivals[0] if rivals else labels[key]
-                cause = f"it could label {'/'.join(key)}, but there is {'/'.join(rival)} too"
-                raise Problem(f"{tree.path(label)}: {cause}; name the folders images and labels")
-            labels[key] = label
+    images = set(map(key_of, tree.ending(*IMAGE_SUFFIXES)))
+    taken = {key[:-1] for key in images.intersection(map(key_of, tree.ending(".txt", ".xml")))}
+    free = [key for key in labels if key[:-1] not in taken]
+    on_both_sides = set().union(*map(words_of, free)) & set().union(*map(words_of, images))
+    alike = defaultdict(list)
+    for image in sorted(images):
+        alike[image[-1], words_of(image) & on_both_sides].append(image)
+
+    def only(label: Key, keys: list[Key]) -> Key:
+        if len(keys) > 1:
+            both = " and ".join("/".join(key) for key in keys[:2])
+            cause = f"{both} pair equally well; name the folders `images` and `labels`"
+            raise Problem(f"{tree.path(labels[label])}: its image is unclear, since {cause}")
+        return keys[0]
+
+    claims = defaultdict(list)
+    for label in free:
+        likely = most_similar(label, alike[label[-1], words_of(label) & on_both_sides])
+        likely = [image for image in likely if image[:-1] not in taken]
+        if likely:
+            claims[only(label, likely)].append(label)
+    partner = {}  # of each label folder
+    for image, rivals in claims.items():
+        label = only(rivals[0], most_similar(image, rivals))
+        labels[image], partner[label[:-1]] = labels.pop(label), image[:-1]
+    for label in labels.keys() & free:
+        if label[:-1] in partner:  # its image is missing, which check_images reports
+            labels.setdefault((*partner[label[:-1]], label[-1]), labels.pop(label))
     return labels
 
 
-def stems_by_folder(files: Sequence[Parts]) -> dict[Key, set[str]]:
-    stems = defaultdict(set)
-    for key in map(key_of, files):
-        stems[key[:-1]].add(key[-1])
-    return stems
+def words_of(key: Key) -> frozenset[str]:
+    return frozenset(re.findall(r"[^\W_]+", " ".join(key[:-1]))) - FILLER_WORDS
 
 
-def most_similar(folder: Key, stems: set[str], others: dict[Key, set[str]]) -> list[Key]:
-    """Of the folders that share any of `stems`, those whose path differs in the fewest words."""
-    sharing = [other for other in others if not stems.isdisjoint(others[other])]
-    possible = [other for other in sharing if not contradict(folder, other)]
-    return nearest(possible, lambda other: -len(words_of(folder) ^ words_of(other)))
-
-
-def words_of(folder: Key) -> set[str]:
-    return set(re.findall(r"[^\W_]+", " ".join(folder))) - FILLER_WORDS
+def most_similar(key: Key, others: list[Key]) -> list[Key]:
+    """Those whose folders differ from the key's in the fewest words."""
+    possible = [other for other in others if not contradict(key[:-1], other[:-1])]
+    return nearest(possible, lambda other: -len(words_of(key) ^ words_of(other)))
 
 
 def contradict(first: Key, second: Key) -> bool:
@@ -127,7 +130,6 @@ def images_for(tree: Tree, labels: dict[Key, Parts], backgrounds: bool) -> dict[
     """Each label's image and, with `backgrounds`, the other images of their folders."""
     folders = {key[:-1] for key in labels} if backgrounds else set()
     images: dict[Key, Parts] = {}
-    left_out = []
     for image in tree.ending(*IMAGE_SUFFIXES):
         key = key_of(image)
         if key in labels and images.setdefault(key, image) != image:
@@ -135,14 +137,9 @@ def images_for(tree: Tree, labels: dict[Key, Parts], backgrounds: bool) -> dict[
             raise Problem(f"{tree.path(labels[key])}: {cause}")
         if key[:-1] in folders:
             images.setdefault(key, image)
-        elif key not in labels:
-            left_out.append("/".join(image))
     matched = sorted(images.keys() & labels.keys())
     if not matched:
         return {}
-    if left_out:
-        note = f"{len(left_out):,} images have no labels, and are left out"
-        tree.notes.append(f"{note}: {first_few(left_out)}")
     apart = [key for key in matched if key != key_of(labels[key])]
     if apart:
         example = f"{'/'.join(labels[apart[0]])} with {'/'.join(images[apart[0]])}"

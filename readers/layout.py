@@ -2,14 +2,14 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from readers.finder import Finder, Parts
 from readers.frames import RULES
-from readers.words import fold, is_split_name, stem_of
+from readers.words import fold, stem_of
 from runtime.cli import Problem
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
@@ -50,9 +50,8 @@ def output_marks(folder: Path) -> list[str]:
     """The files that mark this folder as an export or an output of detect.py."""
     marks = [EXPORT_MARK] if head_of(folder / EXPORT_MARK) else []
     if re.match(r'\[\r?\n(\{"file": .*"cut_off"|\])', head_of(folder / "detections.json")):
-        marks += ["detections.json"] + [
-            f"dataset/{mark}" for mark in output_marks(folder / "dataset")
-        ]
+        marks.append("detections.json")
+        marks += [f"dataset/{mark}" for mark in output_marks(folder / "dataset")]
     return marks
 
 
@@ -75,7 +74,8 @@ class Tree:
 
     def skip(self, folder: Path) -> bool:
         """Our own runs and exports are not read when they merely lie inside the data."""
-        marks = [] if self.is_export or self.rules < 3 else output_marks(folder)
+        is_given = self.is_export and folder == self.root / "dataset"  # detect.py's own export
+        marks = [] if is_given or self.rules < 3 else output_marks(folder)
         if marks:
             advice = f"to read it, give it as the data, or delete its {' and '.join(marks)}"
             self.notes.append(f"{folder} was written by CrossVL, so it is not read; {advice}")
@@ -93,22 +93,6 @@ class Tree:
         images = self.ending(*IMAGE_SUFFIXES)
         return Finder([(tuple(map(fold, image)), image) for image in images], self.rules)
 
-    def locate(self, written: str, folders: Sequence[Path]) -> Parts | None:
-        """Resolve a declared path, which may come from another machine, to the longest end of it
-        that exists in one of `folders`. A split's folder, such as `val`, is never cut off."""
-        pieces = written.strip().replace("\\", "/").split("/")
-        outside = []
-        for start in range(len(pieces)):
-            if start and is_split_name(pieces[start - 1]):
-                continue
-            for folder in folders:
-                path = Path(os.path.abspath(folder / "/".join(pieces[start:])))
-                if pieces[start:] != [""] and os.path.exists(path):
-                    if any(path.is_relative_to(os.path.abspath(each)) for each in folders):
-                        return self.include(path)
-                    outside.append(path)  # Roboflow's ../train means the one beside its data.yaml
-        return self.include(outside[0]) if outside else None
-
     def include(self, path: Path) -> Parts:
         """Add the files of a declared folder, or of a list's folder, and their labels."""
         images = path if path.is_dir() else path.parent
@@ -125,19 +109,19 @@ class Tree:
                 return Path(absolute(path)).relative_to(absolute(self.root)).parts
         return path.parts
 
-    def unread(self, stems: Collection[str] = ()) -> list[Path]:
-        """Unused files that may hold labels or splits. Those that name the most images or mention
-        a split come first. `stems` are those of the images whose labels were read."""
+    def unread(self, labels_too: bool) -> list[Path]:
+        """Unused files that may hold splits, or labels too. Those that name the most images or
+        mention a split come first."""
         images = {stem_of(parts[-1]) for parts in self.ending(*IMAGE_SUFFIXES)}
         ranked = []
         for parts in self.ending(*LABEL_SUFFIXES, *DECLARATION_SUFFIXES):
-            stem = stem_of(parts[-1])
-            if stem in stems or "readme" in stem or self.path(parts) in self.read:
+            is_skipped = "readme" in parts[-1].lower() or self.path(parts) in self.read
+            if is_skipped or (stem_of(parts[-1]) in images and not labels_too):
                 continue
             start = head_of(self.path(parts))
             names = [parts[-1], *re.findall(r"[^\s\"',;:<>/\\]+", start)]
             named = images.intersection(map(stem_of, names))
             has_split = bool(SPLIT_WORD.search(" ".join([*parts, start])))
-            if named or has_split or not stems:
+            if named or has_split or labels_too:
                 ranked.append((-len(named), not has_split, -len(start), self.path(parts)))
         return [path for *_, path in sorted(ranked)]

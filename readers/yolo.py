@@ -1,7 +1,7 @@
 """YOLO: a text file for each image, with a row for each box, in fractions of the image."""
 
 import re
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,9 @@ from readers.finder import Parts
 from readers.frames import FRACTIONS, Annotations
 from readers.label_files import read_label_files
 from readers.layout import DECLARATION_SUFFIXES, IMAGE_SUFFIXES, Tree
-from readers.yolo_config import nearest_class_list, read_declaration
+from readers.yolo_config import ClassLists, read_declaration
 from runtime.files import read_text
 
-CLASS_LIST_ENDINGS = ("classes.txt", ".names", ".labels")
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -49,9 +48,7 @@ def find_yolo(tree: Tree) -> list[Annotations]:
             tree.notes.append("its YOLO label files are all empty")
         return []
     has_polygons = sum(length >= 9 for length in lengths) > lengths.count(7)
-    lists: dict[Parts, Names] = {parts: {} for parts in tree.ending(*CLASS_LIST_ENDINGS)}
-    lists |= {each.source: each.names for each in declarations if each.names}
-    class_list = cache(partial(nearest_class_list, tree, lists))
+    class_list = cache(ClassLists(tree, declarations).nearest_to)
 
     def read_label(label: Parts, declared: Names) -> Image:
         boxes = read_boxes(rows[label], declared or class_list(label[:-1]), has_polygons)

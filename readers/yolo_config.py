@@ -2,18 +2,21 @@
 or its class names alone from classes.txt."""
 
 import os
+import posixpath
 import re
+from itertools import product
 from pathlib import Path
 
 import yaml
 
 from readers.declarations import Declaration, Names
-from readers.finder import Parts, nearest, shared_depth
-from readers.layout import Tree
-from readers.words import SPLIT_WORDS
+from readers.finder import Parts, around, nearest, shared_depth
+from readers.layout import Tree, walk
+from readers.words import SPLIT_WORDS, is_split_name
 from runtime.cli import Problem
 from runtime.files import read_text
 
+CLASS_LIST_ENDINGS = ("classes.txt", ".names", ".labels")
 USUAL_NAMES = ("data.yaml", "dataset.yaml")
 EMPTY = ("", "null", "~")
 
@@ -24,11 +27,10 @@ def read_declaration(tree: Tree, source: Parts) -> Declaration:
     path = tree.path(source)
     if not re.search(r"^\W{0,2}(names|train)\W?\s*[:=]", read_text(path, "replace"), re.M | re.I):
         return declaration
-    folders = [path.parent, tree.root]
     if path.suffix == ".data":
         content = dict(re.findall(r"^\s*(\w+)\s*=\s*(.*\S)", read_text(path), re.MULTILINE))
-        names_file = tree.locate(content.get("names", ""), folders)
-        names = read_names(tree.path(names_file)) if names_file else None
+        names_file = locate(content.get("names", ""), [path.parent, tree.root])
+        names = read_names(tree.path(tree.include(names_file))) if names_file else None
     else:  # BaseLoader reads every value as text, so a class `no` or `007` keeps its name
         content = next(yaml.load_all(read_text(path), yaml.BaseLoader))
         names = content.get("names")
@@ -43,20 +45,13 @@ def read_declaration(tree: Tree, source: Parts) -> Declaration:
         for written in value if isinstance(value, list) else [value]:
             if key.lower() in SPLIT_WORDS and isinstance(written, str) and written not in EMPTY:
                 entries.append((key, written))
-    base = Path(os.path.abspath(path.parent / str(content.get("path", "")).replace("\\", "/")))
-    if entries and os.path.isdir(base) and content.get("path"):
-        nearby = [*folders, Path(os.path.abspath(path)).parent.parent] if tree.rules > 2 else []
-        copy = copy_of(base, entries[0][1], nearby)
-        if not copy.samefile(base):
-            tree.notes.append(f"{path}: the copy in {copy} is read, and not its path, {base}")
-        folders.insert(0, copy)
+    places = locate_all(tree, path, [written for _, written in entries], content.get("path"))
     absent = []
-    for key, written in entries:
-        entry = tree.locate(written, folders)
-        if entry is None:
-            absent.append(f"{path}: its {key} path, {written}, does not exist")
+    for (key, written), place in zip(entries, places, strict=True):
+        if place is None:
+            absent.append(f"{path}: its {key} path, {written}, does not exist in this data set")
         else:
-            declaration.entries.setdefault(SPLIT_WORDS[key.lower()], []).append(entry)
+            declaration.entries.setdefault(SPLIT_WORDS[key.lower()], []).append(tree.include(place))
 
     if "kpt_shape" in content:
         if declaration.entries or path.name in USUAL_NAMES:
@@ -67,40 +62,93 @@ def read_declaration(tree: Tree, source: Parts) -> Declaration:
     return declaration
 
 
-def copy_of(base: Path, entry: str, folders: list[Path]) -> Path:
-    """A copied data.yaml still has the original's `path:`, which is `base`. So prefer a folder
-    below `folders` that ends as that path does and also contains the split `entry`."""
-    target = Path(os.path.abspath(base / entry.replace("\\", "/")))
-    if base in target.parents and os.path.exists(target):
-        for folder in folders:
-            for start in range(1, len(base.parts) + 1):
-                copy = folder.joinpath(*base.parts[start:])
-                if os.path.exists(copy / target.relative_to(base)):
-                    return copy
-    return base
+def resolved(folder: Path, written: object) -> Path:
+    return Path(os.path.abspath(folder / str(written).strip().replace("\\", "/")))
+
+
+def is_inside(path: Path, folders: list[Path]) -> bool:
+    return any(path.is_relative_to(os.path.abspath(folder)) for folder in folders)
+
+
+def locate(written: str, folders: list[Path]) -> Path | None:
+    """Resolve a declared path, which may come from another machine, to the longest end of it that
+    exists in one of `folders`. A split's folder, such as `val`, is never cut off."""
+    pieces = written.strip().replace("\\", "/").split("/")
+    found = []
+    for start in range(len(pieces)):
+        if pieces[start:] != [""] and not (start and is_split_name(pieces[start - 1])):
+            found += [resolved(folder, "/".join(pieces[start:])) for folder in folders]
+    found = list(filter(os.path.exists, found))
+    # Roboflow's ../train means the one beside its data.yaml.
+    return min(found, key=lambda path: not is_inside(path, folders), default=None)
+
+
+def locate_all(tree: Tree, file: Path, paths: list[str], base: object) -> list[Path | None]:
+    """A copied data set's yaml may still lead to the original, by its `path:`, which is `base`, or
+    by each of its paths. If any of them is found in the copy, none is read from the original."""
+    folders = [file.parent, tree.root]
+    original = resolved(file.parent, base or "")
+    if base and os.path.isdir(original):
+        nearby = [*folders, resolved(file.parent, "..")] if tree.rules > 2 else []
+        folders.insert(0, copy_of(original, paths, nearby))
+        if not folders[0].samefile(original):
+            tree.notes.append(f"{file}: the copy in {folders[0]} is read, and not {original}")
+    places = [locate(written, folders) for written in paths]
+    if tree.rules < 3:
+        return places
+    for place in places:
+        if tree.yaml and place and place.is_file():  # the images of a list may lie anywhere
+            lines = read_text(place).replace("\\", "/").splitlines()
+            listed = {locate(each, folders) for each in set(map(posixpath.dirname, lines))}
+            for folder in sorted({each or folders[0].absolute() for each in listed}):
+                tree.include(folder)
+    inside = [place if place and is_inside(place, folders) else None for place in places]
+    for written, place in zip(paths, inside, strict=True):
+        if place and not is_inside(resolved(folders[0], written), folders):
+            return inside
+    return places
+
+
+def copy_of(original: Path, paths: list[str], folders: list[Path]) -> Path:
+    """A folder that ends as `original` does, and has some of the same files at one of `paths`."""
+    targets = [resolved(original, written) for written in paths]
+    targets = [each for each in targets if original in each.parents and os.path.exists(each)]
+    for folder, start, target in product(folders, range(1, len(original.parts) + 1), targets):
+        copy = folder.joinpath(*original.parts[start:])
+        there = copy / target.relative_to(original)
+        if os.path.isfile(there) or set(walk(there)).intersection(walk(target)):
+            return copy
+    return original
 
 
 def read_names(path: Path) -> list[str]:
     return [line.strip() for line in read_text(path).rstrip().splitlines()]
 
 
-def nearest_class_list(tree: Tree, lists: dict[Parts, Names], folder: Parts) -> Names:
-    """The class names for labels in `folder` that no declaration lists. A declaration in a folder
-    above them wins, and otherwise the nearest list. `lists` has no names for a classes.txt."""
+class ClassLists:
+    """The class names for labels that no declaration lists."""
 
-    def rank(source: Parts) -> tuple[bool, int, bool, bool, int]:
-        depth, is_declared = shared_depth(source[:-1], folder), bool(lists[source])
-        is_above = is_declared and depth == len(source) - 1
-        return is_above, depth, source[-1] in USUAL_NAMES, is_declared, -len(source)
+    def __init__(self, tree: Tree, declarations: list[Declaration]) -> None:
+        self.tree = tree
+        self.declared = {each.source: each.names for each in declarations if each.names}
+        self.sources = sorted([*tree.ending(*CLASS_LIST_ENDINGS), *self.declared])
 
-    def names_in(source: Parts) -> Names:
-        return lists[source] or dict(enumerate(read_names(tree.path(source))))
+    def names_in(self, source: Parts) -> Names:
+        return self.declared.get(source) or dict(enumerate(read_names(self.tree.path(source))))
 
-    if not lists:
-        raise ValueError("YOLO labels need their class names, in a data.yaml or a classes.txt")
-    best, *others = nearest(list(lists), rank)
-    for other in others:
-        if names_in(other) != names_in(best):
-            cause = "list different classes; move one away"
-            raise Problem(f"{tree.path(best)} and {tree.path(other)} {cause}")
-    return names_in(best)
+    def nearest_to(self, folder: Parts) -> Names:
+        """A declaration in a folder above wins, and otherwise the nearest list."""
+
+        def rank(source: Parts) -> tuple[int, bool, bool, int]:
+            depth = shared_depth(source[:-1], folder)
+            return depth, source[-1] in USUAL_NAMES, source in self.declared, -len(source)
+
+        if not self.sources:
+            raise ValueError("YOLO labels need their class names, in a data.yaml or a classes.txt")
+        above = [source for source in self.declared if source[:-1] == folder[: len(source) - 1]]
+        best, *others = nearest(above or next(around(self.sources, folder)), rank)
+        for other in others:
+            if self.names_in(other) != self.names_in(best):
+                cause = "list different classes; move one away"
+                raise Problem(f"{self.tree.path(best)} and {self.tree.path(other)} {cause}")
+        return self.names_in(best)

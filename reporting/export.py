@@ -51,7 +51,7 @@ def as_coco(frames: Sequence[Frame], ids: Categories) -> dict[str, Any]:
         for row, bbox in enumerate(sv.xyxy_to_xywh(frame.boxes * scale).tolist()):
             box = {"id": len(boxes) + 1, "image_id": image_id, "bbox": bbox, "segmentation": []}
             box["category_id"] = category_ids[frame.labels[row]]
-            box["area"] = frame.areas[row].item()
+            box["area"] = frame.areas[row].item()  # unscaled, so that small objects stay small
             box["iscrowd"] = int(frame.crowd[row] or frame.difficult[row])
             boxes.append(box | {DIFFICULT: True} if frame.difficult[row] else box)
     categories = [{"id": ids[name], "name": name, "supercategory": "object"} for name in ids]

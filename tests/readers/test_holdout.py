@@ -14,6 +14,7 @@ from runtime.run_folder import Run
 
 NAMES = {
     "folders": lambda clip, number, view: f"clip{clip}/{number}.png",
+    "folders that end alike": lambda clip, number, view: f"clip{clip}/JPEGImages/{number}.png",
     "clips, by name": lambda clip, number, view: f"{view}_clip{clip}_{number}.png",
     "mavrec": lambda clip, number, view: f"scene_{clip}_x_{view}_{number:06}.PNG",
 }
@@ -98,6 +99,10 @@ def test_train_keeps_most_of_each_class_however_the_files_are_named(tmp_path, pa
         ["IMG_{}_warm", "IMG_{}_cold"],
         ["IMG_{}", "aug_0_IMG_{}", "rot90_IMG_{}"],
         ["original/IMG_{}", "flipped/IMG_{}", "augmented/IMG_{}_2"],
+        ["camera/IMG_{}", "more/IMG_{}_flipped"],
+        ["raw/IMG_{}", "flip/IMG_{}"],
+        ["cc161259-IMG_{}", "1ab8eee1-IMG_{}_flipped"],
+        ["IMG_{}", "photos_original_IMG_{}.jpg_35547018"],
     ],
 )
 def test_a_photos_augmented_copies_stay_together(tmp_path, copies):
@@ -176,3 +181,20 @@ def test_a_folder_that_the_model_was_trained_on_whole_is_refused(finished_run, s
     data = shutil.copytree(scenes / "train", tmp_path / "photos")
     assert "trained on all of its 18" in refusal(call, "evaluate", finished_run, "--data", data)
     assert "already trained on 18" in refusal(train, data, tmp_path / "run", "--model", finished_run)
+
+
+def test_copies_of_photos_with_no_number_stay_together(tmp_path):
+    photo_of = {f"{a}{b}{mark}": a + b for a in "pqrst" for b in "uvwxyz" for mark in ("", "_aug_0", "_rot90")}
+    splits = load_dataset([write_photos(tmp_path, dict.fromkeys(photo_of, "a"))]).splits
+    assert len(splits) == 3 and sum(len({photo_of[f.path.stem] for f in its}) for its in splits.values()) == 30
+
+
+def test_a_new_clip_is_unseen_though_its_frames_have_old_names_and_a_new_class_leaves_the_run_whole(tmp_path):
+    data, run = tmp_path / "data", tmp_path / "run"
+    write_photos(data, {f"monday/JPEGImages/frame{number}": "ab" for number in range(20)})
+    train(data, run, "--method", "cpa", "--epochs", 1)
+    write_photos(data, {f"tuesday/JPEGImages/frame{number}": "ac" for number in range(20)})
+    assert json.loads(call("evaluate", run, "--data", data, "--json"))["images"] == 26
+    shutil.rmtree(data / "tuesday")
+    write_photos(data, {"monday/JPEGImages/kayak": "c"})
+    assert json.loads(call("evaluate", run, "--json"))["paper"] == Run(run).result()["val"]["main"]["paper"]

@@ -1,6 +1,8 @@
 """We read what the user pointed at, and say which file came nearest when we cannot."""
 
+import cProfile
 import json
+import pstats
 
 import pytest
 from helpers import BOXES, call, coco_of, contents, refusal, save_image, save_json, write_split
@@ -81,7 +83,7 @@ def test_two_folders_that_pair_equally_well_are_named(tmp_path, images, labels):
     write(tmp_path, "pics", "boxes")
     write(tmp_path, images, labels)
     message = refusal(call, "data", tmp_path)
-    assert "could label" in message and (images or labels) in message
+    assert "pair equally well" in message and (images or labels) in message
 
 
 @pytest.mark.parametrize("kind", ["list", "coco"])
@@ -123,7 +125,7 @@ def test_a_stray_file_of_another_format_replaces_nothing(tmp_path):
     write_split(tmp_path / "sample")
     loaded = load_dataset([tmp_path])
     assert [frame.name for frame in loaded.frames()] == [f"images/{stem}.jpg" for stem in "abc"]
-    assert any("_annotations.coco.json is ignored" in note for note in loaded.notes)
+    assert any("_annotations.coco.json: these labels are in a second" in note for note in loaded.notes)
 
 
 def test_a_stored_run_still_reads_the_format_that_had_its_train_split(tmp_path):
@@ -171,3 +173,92 @@ def test_a_hold_out_names_a_file_that_may_give_a_split(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     notes = load_dataset([tmp_path]).notes
     assert f"not read, but may define a split: {tmp_path / name}" in notes and "there is no" not in " ".join(notes)
+
+
+@pytest.mark.parametrize("suffix", LABELS)
+def test_one_label_folder_serves_images_in_a_folder_for_each_class(tmp_path, suffix):
+    write(tmp_path, "train/images/cat", "train/annotations", "ab", suffix)
+    write(tmp_path, "train/images/sea_lion", "train/annotations", "cd", suffix)
+    assert contents(load_dataset([tmp_path])) == {("train", stem): BOXES for stem in "abcd"}
+    (tmp_path / "train/images/cat/a.jpg").unlink()
+    assert "no image file" in refusal(call, "data", tmp_path)
+
+
+def test_the_format_with_the_most_images_is_read_and_the_others_images_are_no_background(tmp_path):
+    write(tmp_path, "train", "train", "abc")
+    write(tmp_path, "train", "train", "de", "xml")
+    save_json(tmp_path / "train/old.json", coco_of(["a.jpg"]))
+    assert contents(load_dataset([tmp_path])) == {("train", stem): BOXES for stem in "abc"}
+
+
+def test_images_without_labels_are_counted_in_every_format(tmp_path):
+    write_split(tmp_path / "coco")
+    write(tmp_path, "coco", None, "xyz")
+    assert any(note.startswith("3 images have no labels") for note in load_dataset([tmp_path / "coco"]).notes)
+    write(tmp_path / "yolo", "images", "labels", "abc")
+    write(tmp_path / "yolo", "images", None, "xy")
+    assert any(note.startswith("2 images have no label file") for note in load_dataset([tmp_path / "yolo"]).notes)
+
+
+@pytest.mark.parametrize("kind, folders", [("coco", ["train", "val"]), ("yolo", ["TrainImages", "ValImages"])])
+def test_the_images_folders_give_the_splits_that_the_labels_do_not(tmp_path, kind, folders):
+    for folder, stems in zip(folders, ("abc", "de"), strict=True):
+        write(tmp_path, folder, folder if kind == "yolo" else None, stems)
+    if kind == "coco":
+        save_json(tmp_path / "all.json", coco_of([f"{path.parent.name}/{path.name}" for path in tmp_path.glob("*/*")]))
+    splits = load_dataset([tmp_path]).splits
+    assert {split: sorted(f.path.stem for f in splits[split]) for split in splits} == {
+        "train": [*"abc"],
+        "val": [*"de"],
+    }
+
+
+@pytest.mark.parametrize("there", ["train", "val"])
+@pytest.mark.parametrize("keys", ["path: {0}\ntrain: train\nval: val", "train: {0}/train\nval: {0}/val"])
+def test_what_a_half_finished_copy_lacks_is_not_read_from_the_original(tmp_path, keys, there):
+    for root, splits in ((tmp_path / "v1", ["train", "val"]), (tmp_path / "v2", [there])):
+        for split in splits:
+            write(root, split, split)
+        (root / "data.yaml").write_text(keys.format(tmp_path / "v1"))
+    assert {frame.path.parent for frame in load_dataset([tmp_path / "v2"]).frames()} == {tmp_path / "v2" / there}
+
+
+def test_another_data_set_beside_the_yaml_is_no_copy(tmp_path):
+    write(tmp_path / "real", "train", "train")
+    write(tmp_path / "project", "train", "train", "xy")
+    (tmp_path / "project/boats.yaml").write_text(f"path: {tmp_path / 'real'}\ntrain: train\nnames: [car, person]")
+    assert list(contents(load_dataset([tmp_path / "project/boats.yaml"]))) == [("train", "a"), ("train", "b")]
+
+
+@pytest.mark.parametrize("lists, line", [("data/splits", "images/{}.jpg"), ("config", "ROOT/data/images/{}.jpg")])
+def test_the_images_of_a_given_yamls_lists_may_lie_elsewhere(tmp_path, lists, line):
+    write(tmp_path / "data", "images", "labels", "abc")
+    (tmp_path / lists).mkdir()
+    for split, stems in (("train", "ab"), ("val", "c")):
+        (tmp_path / lists / f"{split}.txt").write_text(
+            "\n".join(map(line.format, stems)).replace("ROOT", str(tmp_path))
+        )
+    top, _, below = lists.partition("/")
+    (tmp_path / top / "data.yaml").write_text(
+        f"train: ./{below}/train.txt\nval: ./{below}/val.txt\nnames: [car, person]"
+    )
+    assert list(contents(load_dataset([tmp_path / top / "data.yaml"]))) == [
+        ("train", "a"),
+        ("train", "b"),
+        ("val", "c"),
+    ]
+
+
+@pytest.mark.parametrize("labels, own_file", [("xml", None), ("img", "classes.txt"), ("img", "train.txt")])
+def test_the_work_of_reading_grows_in_step_with_the_folders(tmp_path, labels, own_file):
+    def calls(clips):
+        for clip in range(clips):
+            write(tmp_path / f"{clips}/clip{clip}", "img", labels, suffix="txt" if own_file else "xml")
+            if own_file == "train.txt":
+                (tmp_path / f"{clips}/clip{clip}/train.txt").write_text("data/img/a.jpg\ndata/img/b.jpg")
+        with cProfile.Profile() as profile:
+            assert len(load_dataset([tmp_path / str(clips)]).frames()) == 2 * clips
+        return pstats.Stats(profile).total_calls
+
+    calls(5)  # for the imports
+    assert calls(120) < 4.4 * calls(30)

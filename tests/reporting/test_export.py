@@ -98,3 +98,10 @@ def test_predictions_keep_their_classes_when_a_stored_run_numbers_them_otherwise
     save_json(tmp_path / "scores/val-aerial.predictions.json", [{"image_id": 1, "category_id": 1, "bbox": [1] * 4}])
     (found,) = stored_predictions(tmp_path, old, "val", "aerial")
     assert old.classes[found.class_id[0]] == "car"
+
+
+def test_an_export_inside_an_export_is_not_read(tmp_path):
+    write_photos(tmp_path / "photos")
+    call("data", tmp_path / "photos", "--export", tmp_path / "first")
+    call("data", tmp_path / "first", "--export", tmp_path / "first/second")
+    assert not any("second" in frame.parts for frame in load_dataset([tmp_path / "first"]).frames())

@@ -133,8 +133,8 @@ def test_format_2_is_scored_as_it_was_on_the_frames_that_it_held_out(store_2, fl
 
 def test_format_2_is_reported_on_and_its_cpa_loads(store_2):
     run = Run(store_2 / "finished/both-42")
-    stored = routing_analysis.stored(run)
-    routing_analysis.analysis_file(run).unlink()
+    stored = json.loads((run.selected() / routing_analysis.FILE).read_bytes())
+    (run.selected() / routing_analysis.FILE).unlink()
     call("report", store_2 / "finished")
     (row,) = csv.DictReader((store_2 / "finished/report/main.csv").read_text().splitlines())
     assert float(row["test mAP"]) == run.result()["test"]["aerial"]["paper"]["mAP"] > 50
