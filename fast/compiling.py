@@ -9,7 +9,7 @@ import torch
 from decode.fast_path import note, one_line
 
 BACKEND = "inductor"
-WORTH_COMPILING = 20_000  # images; docs/speed.md has what compiling costs and saves
+WORTH_COMPILING = 20_000  # images; this is an estimate, since no GPU has timed it
 
 failures: dict[str, str] = {}  # what this process does not try again, and why
 

@@ -11,7 +11,7 @@ from readers.images import inspect
 from reporting import pictures
 from reporting.errors import Matches
 
-COLOURS = {"true box": "white", "not found": "yellow", "wrong": "tomato", "correct": "lime"}
+COLOURS = {"true box": "cyan", "not found": "yellow", "wrong": "tomato", "correct": "lime"}
 
 
 def busiest_window(boxes: np.ndarray, size: np.ndarray) -> np.ndarray:

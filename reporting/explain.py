@@ -75,14 +75,17 @@ def recall_table(views: Sequence[Matches], threshold: float) -> list[Row]:
         true = matches.true
         view = f"{matches.frames[0].view} " if len(views) > 1 else ""
         sides, objects = np.sqrt(true["area"].clip(0)), np.bincount(true["frame"])[true["frame"]]
+        groups = {"all": objects > 0}
         for what, values in zip(RANGES, (sides, objects), strict=True):
             for least, end in pairwise([*RANGES[what], np.inf]):
-                is_found = true["found_at"][(values >= least) & (values < end)] >= threshold
                 name = f"{what} {least} " + (f"to under {end}" if end < np.inf else "or more")
-                row = rows.setdefault(name, {"": name})
-                row[f"{view}boxes"] = len(is_found)
-                row[f"{view}recall"] = percent_of(is_found.sum(), len(is_found))
-    return [row for row in rows.values() if any(list(row.values())[1:])] or list(rows.values())
+                groups[name] = (values >= least) & (values < end)
+        for name, in_group in groups.items():
+            is_found = true["found_at"][in_group] >= threshold
+            row = rows.setdefault(name, {"": name})
+            row[f"{view}boxes"] = len(is_found)
+            row[f"{view}recall"] = percent_of(is_found.sum(), len(is_found))
+    return [row for name, row in rows.items() if name == "all" or any(list(row.values())[1:])]
 
 
 def cut_off_outputs(matches: Matches) -> list[str]:

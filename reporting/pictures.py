@@ -28,22 +28,31 @@ def boxes_of(found: sv.Detections, names: Sequence[str]) -> list[Box]:
     return list(zip(found.xyxy, names, colours, strict=True))
 
 
-def write(image: Image.Image, text: str, x: float, y: float, size: int, fill: Any) -> None:
-    """Write on a coloured patch whose lower left corner is at x, y, but inside the image."""
+def write(image: Image.Image, text: str, corner: Any, size: int, fill: Any, taken: Any = ()) -> Any:
+    """Write on a coloured patch whose lower left is at `corner`, but inside the image. Returns the
+    patch's corners, or None if it would cover one of those that are `taken`."""
     text, file = drawable(text)
     font, pen = load_font(file, size), ImageDraw.Draw(image)
-    _, _, width, height = font.getbbox(text)
-    x, y = max(0, min(x, image.width - width - 2)), max(0, y - height - 2)
-    pen.rectangle([x, y, x + width + 2, y + height + 2], fill)
+    width, height = font.getlength(text) + 2, size + 3
+    x, y = max(0, min(corner[0], image.width - width)), max(0, corner[1] - height)
+    if any(x < x2 and x1 < x + width and y < y2 and y1 < y + height for x1, y1, x2, y2 in taken):
+        return None
+    pen.rectangle([x, y, x + width, y + height], fill)
     pen.text((x + 1, y), text, "black", font)
+    return x, y, x + width, y + height
 
 
-def annotate(image: Image.Image, boxes: Sequence[Box], named: int | None = None) -> Image.Image:
+def annotate(image: Image.Image, boxes: Sequence[Box], most_names: float = math.inf) -> Image.Image:
     """Draw onto the image itself, since supervision's annotators would hold several copies of a
-    large photo. The first `named` boxes get their names, before any box, so that none is hidden."""
+    large photo. Names go first, so that they hide no box."""
     scale = max(1, max(image.size) / 1000)
-    for (x, y, _, _), name, colour in boxes[:named]:
-        write(image, name, x, y, round(11 * scale), colour)
+    names: list[Any] = []
+    for corners, name, colour in boxes:
+        patch = write(image, name, corners.tolist(), round(11 * scale), colour, names)
+        if patch:
+            names.append(patch)
+        if len(names) >= most_names:
+            break
     for corners, _, colour in boxes:
         ImageDraw.Draw(image).rectangle(corners.tolist(), outline=colour, width=round(2 * scale))
     return image
@@ -64,7 +73,7 @@ def panel(frame: Frame, boxes: Sequence[Box], title: str, window: Any = None) ->
 
     page = Image.new("RGB", tuple(size + [0, 22]), "white")
     page.paste(annotate(image.resize(tuple(size)), shown, MOST_NAMES), (0, 22))
-    write(page, title, 0, 0, 13, "white")
+    write(page, title, (0, 19), 13, "white")
     return page
 
 
@@ -79,7 +88,7 @@ def grid(rows: Sequence[Sequence[Image.Image]], key: Mapping[str, Any]) -> Image
             page.paste(picture, (column * width + 3, row * height))
     for number, (meaning, colour) in enumerate(key.items()):
         row, column = divmod(number, keys_in_a_row)
-        write(page, meaning[:18], 160 * column + 3, bottom + 24 * row + 20, 13, colour)
+        write(page, meaning[:18], (160 * column + 3, bottom + 24 * row + 20), 13, colour)
     return page
 
 
