@@ -6,6 +6,7 @@ The process is forked from a server that has imported those libraries, and none 
 import multiprocessing
 import os
 import runpy
+import socket
 import sys
 import tempfile
 from pathlib import Path
@@ -39,11 +40,11 @@ def run_script(argv, cwd, environment, folder):
 class Forked:
     """As much of subprocess.Popen as the tests use."""
 
-    def __init__(self, *argv, cwd=Path(__file__).parents[1]):
+    def __init__(self, *argv, cwd=Path(__file__).parents[1], env=()):
         context = multiprocessing.get_context(METHOD)
         context.set_forkserver_preload(LIBRARIES)
         self.folder = tempfile.TemporaryDirectory()
-        arguments = list(map(str, argv)), cwd, dict(os.environ), self.folder.name
+        arguments = list(map(str, argv)), cwd, os.environ | dict(env), self.folder.name
         self.process = context.Process(target=run_script, args=arguments)
         self.process.start()
 
@@ -59,3 +60,11 @@ class Forked:
         self.process.join(timeout)
         with self.folder as folder:
             return Path(folder, "1").read_text("utf-8"), Path(folder, "2").read_text("utf-8")
+
+
+def two_ranks(*argv):
+    """Two processes, with the environment that torchrun would give them."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    env |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    return [Forked(*argv, env=env | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from forked import Forked
 from helpers import QUICK, call, refusal, spawn
 
 import study
@@ -63,7 +64,9 @@ def test_the_time_left_counts_whole_runs_on_each_slot():
 
 
 def test_a_flag_may_serve_some_of_a_studys_methods_and_its_finished_runs_outlive_an_edit(scenes, tmp_path, monkeypatch):
-    # test_report.py covers the selection and the report that end a study.
+    # test_report.py covers real processes, and the selection and the report that end a study.
+    jobs = SimpleNamespace(Popen=lambda command, env, **_: Forked(*command[1:], env=env))
+    monkeypatch.setattr("runtime.jobs.subprocess", jobs)
     monkeypatch.setattr("study.subprocess", SimpleNamespace(run=lambda _: SimpleNamespace(returncode=0)))
     flags = [*QUICK, "--data", scenes, "--epochs", 1, "--t1", 0.1, "--seeds", 1, "--out", tmp_path, "--experiments"]
     assert "--t1 would do nothing in any run" in refusal(call, "study", *flags, "baseline", "cpa")

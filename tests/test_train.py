@@ -7,9 +7,9 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
+from forked import two_ranks
 from helpers import (
     QUICK,
-    ROOT,
     TORCHRUN,
     call,
     finish,
@@ -123,9 +123,9 @@ def test_two_processes_take_the_same_steps_as_one(scenes, tmp_path, flags):
     # single-path has no dropout to differ by rank.
     flags = [*flags, "--method", "cpa", "--single-path", "--epochs", 2, "--eps", 1e-3]
     flags += ["--batch-size", 1, "--accumulation", 4, "--eval-batch-size", 2]
-    two = spawn(*TORCHRUN, "train.py", *QUICK, "--data", scenes, "--out", tmp_path / "two", *flags)
+    two = two_ranks("train.py", *QUICK, "--data", scenes, "--out", tmp_path / "two", *flags)
     train(scenes, tmp_path / "one", *flags)
-    assert finish(two).count("selected epoch") == 1
+    assert "".join(map(finish, two)).count("selected epoch") == 1
     for ours, theirs in zip(steps_of(tmp_path / "two"), steps_of(tmp_path / "one"), strict=True):
         if "step" in ours:
             assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-6)
@@ -139,7 +139,7 @@ def test_two_processes_run_cpa_and_score_each_image_once(scenes, tmp_path):
     finish(spawn(*TORCHRUN, "train.py", *QUICK, *flags))
     assert all(line["pair_share"] == 1 and len(line["routing"]) == 2 for line in steps_of(tmp_path / "run")[:5])
     flags = [tmp_path / "run", "--split", "train", "--batch-size", 2, "--out"]
-    finish(spawn(*TORCHRUN, ROOT / "evaluate.py", *flags, tmp_path / "two.json"))
+    list(map(finish, two_ranks("evaluate.py", *flags, tmp_path / "two.json")))
     call("evaluate", *flags, tmp_path / "one.json")
     one, two = (json.loads((tmp_path / f"{n}.predictions.json").read_bytes()) for n in ("one", "two"))
     assert one and [(row["image_id"], row["bbox"]) for row in one] == [(row["image_id"], row["bbox"]) for row in two]

@@ -8,10 +8,10 @@ import re
 import numpy as np
 import pytest
 import torch
+from forked import two_ranks
 from helpers import (
     CLASSES,
     QUICK,
-    TORCHRUN,
     batches_of,
     fast_detector,
     finish,
@@ -22,7 +22,6 @@ from helpers import (
     random_examples,
     relative_error,
     run_step,
-    spawn,
     steps_of,
     tokens_of,
     train,
@@ -159,9 +158,7 @@ def test_two_compiled_processes_make_the_eager_run(scenes, tmp_path):
     )
     flags = ["--method", "cpa", "--single-path", "--epochs", 2, "--keep", 1, "--eps", 1e-3, "--eval-batch-size", 2]
     flags += ["--batch-size", 2, "--accumulation", 2]  # 18 images, so an epoch's last micro-batches are short
-    two = spawn(
-        *TORCHRUN, tmp_path / "traced.py", *QUICK, "--data", scenes, "--out", tmp_path / "two", "--compile", *flags
-    )
+    two = two_ranks(tmp_path / "traced.py", *QUICK, "--data", scenes, "--out", tmp_path / "two", "--compile", *flags)
     train(scenes, tmp_path / "one", *flags)
-    finish(two)
+    list(map(finish, two))
     torch.testing.assert_close(weights_of(tmp_path / "two", 2), weights_of(tmp_path / "one", 2), atol=1e-5, rtol=1e-3)

@@ -1,6 +1,7 @@
 import pytest
 from filelock import FileLock
-from helpers import QUICK, ROOT, TORCHRUN, finish, spawn
+from forked import two_ranks
+from helpers import QUICK, finish
 
 ENDINGS = """
 import sys, weakref
@@ -24,19 +25,15 @@ assert used and all(group() is None for group in used)
 
 
 @pytest.mark.parametrize("ending", ["finished", "stopped"])
-def test_the_group_that_gathers_is_gone_before_python_exits(tmp_path, monkeypatch, ending):
+def test_the_group_that_gathers_is_gone_before_python_exits(tmp_path, ending):
     # If it is not, a process now and then aborts as it exits, and torchrun kills the others.
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     (tmp_path / "endings.py").write_text(ENDINGS)
-    finish(spawn(*TORCHRUN, tmp_path / "endings.py", ending))
+    list(map(finish, two_ranks(tmp_path / "endings.py", ending)))
 
 
-def test_a_refusal_that_only_the_main_process_sees_is_no_crash_in_the_other(scenes, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    script = tmp_path / "patient.py"  # or torchrun might end the other process before it notices
-    script.write_text("import signal, train\nsignal.signal(signal.SIGTERM, signal.SIG_IGN)\ntrain.main()")
+def test_a_refusal_that_only_the_main_process_sees_is_no_crash_in_the_other(scenes, tmp_path):
     with FileLock(tmp_path / "run/.lock"):
-        job = spawn(*TORCHRUN, script, *QUICK, "--data", scenes, "--out", tmp_path / "run")
-        _, err = job.communicate(timeout=600)
-    assert job.returncode and "another job is writing this run" in err
-    assert "another process of this job has stopped" in err and "RuntimeError" not in err
+        jobs = two_ranks("train.py", *QUICK, "--data", scenes, "--out", tmp_path / "run")
+        main, other = (job.communicate()[1] for job in jobs)
+    assert all(job.returncode for job in jobs) and "another job is writing this run" in main
+    assert "another process of this job has stopped" in other and "RuntimeError" not in other
