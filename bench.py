@@ -18,7 +18,8 @@ import torch
 import tyro
 
 from benchmark import detection, gpu_check, launches, measure, training, whole_run, workload
-from benchmark.workload import Case, Setup
+from benchmark.workload import Case
+from config import Config
 from runtime.cli import Problem, Switch, one_line_errors, say
 from runtime.parallel import Precision, compute_dtype, use_device
 
@@ -57,8 +58,8 @@ class Options:
     shape: Literal["base", "tiny"] = "base"  # Florence-2-base's shape, or the demo's for a test
 
 
-def run_case(name: str, options: Options, setup: Setup, folder: Path) -> dict[str, Any]:
-    on_gpu = setup.device.type == "cuda"
+def run_case(name: str, options: Options, config: Config, folder: Path) -> dict[str, Any]:
+    on_gpu = config.device.startswith("cuda")
     case = CASES.get(name, CASES["train_768"])
     if options.shape == "tiny":
         case = replace(case, size=64)
@@ -66,20 +67,20 @@ def run_case(name: str, options: Options, setup: Setup, folder: Path) -> dict[st
         case = replace(case, batch=options.batch_size or (8 if on_gpu else case.batch))
     if case.best_batch and on_gpu:
         case = replace(case, batch=1024)
-    sides = list(SIDES)[: 3 if setup.compile and case.task == "train" else 2]
+    sides = list(SIDES)[: 3 if config.compile and case.task == "train" else 2]
 
     if name == "files_to_map":
         pairs = options.pairs or (256 if on_gpu else 1)
-        return whole_run.time_run(setup, folder, case.size, pairs, options.epochs)
+        return whole_run.time_run(config, folder, case.size, pairs, options.epochs)
     if name == "launches":
-        step = measure.compare(launches.of_a_step, sides, case, setup, 1)
-        token = measure.compare(launches.of_a_token, sides[:2], case, setup, 1)
+        step = measure.compare(launches.of_a_step, sides, case, config, 1)
+        token = measure.compare(launches.of_a_token, sides[:2], case, config, 1)
         return {"step": step, "token": token}
     if name == "frame_cache":
         result, case = measure.frame_cache(folder), replace(case, batch=1)
     else:
         work = training.time_side if case.task == "train" else detection.time_side
-        result = measure.compare(work, sides, case, setup, options.repeats or (3 if on_gpu else 1))
+        result = measure.compare(work, sides, case, config, options.repeats or (3 if on_gpu else 1))
     for figures in result.values():
         figures["images_per_second"] = case.batch / figures["seconds"]
     return {"batch": case.batch} | result
@@ -131,15 +132,16 @@ def main() -> None:
             sys.exit(0 if gpu_check.check(device, flags) else 1)
         on_gpu = device.type == "cuda"
         compile = on_gpu if options.compile is None else options.compile
-        setup = Setup(Path(folder, "model"), device, options.precision, compile)
-        workload.save_model(options.shape, setup.model)
+        config = Config("baseline", model=f"{folder}/model", device=str(device), compile=compile)
+        config.precision = options.precision
+        workload.save_model(options.shape, config.model)
         precision = str(compute_dtype(options.precision, device)).removeprefix("torch.")
         result: dict[str, Any] = {"device": measure.device_name(device), "precision": precision}
         show = say if options.json else print
         show(f"This is for {result['device']}, {precision} and the {options.shape} shape.")
         result |= {"shape": options.shape, "cases": {}}
         for name in options.only or [name for name in NAMES if on_gpu or name not in FOR_A_GPU]:
-            figures = run_case(name, options, setup, Path(folder))
+            figures = run_case(name, options, config, Path(folder))
             (result["cases"] if "ours" in figures else result)[name] = figures
             show(as_text(name, figures))
 

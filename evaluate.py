@@ -369,8 +369,6 @@ def score_file(file: Path, options: Options) -> dict[str, Any]:
         inputs = [file, *dataset.files]
     if options.out:
         refuse_to_overwrite(options.out, inputs)
-    if options.explain:
-        explain.check_folder(options.explain, inputs)
     if (iou := options.prediction.nms) is not None:
         detections = [nms(found, iou, by_confidence=True) for found in detections]
 
@@ -412,9 +410,6 @@ def score_checkpoint(name: str, options: Options, device: torch.device) -> dict[
         inputs = [*dataset.files, *Path(folder).glob("*"), *run.own_files()]
         refuse_to_overwrite(options.out, inputs)
         refuse_to_overwrite(options.out.with_suffix(".predictions.json"), inputs)
-
-    if options.explain:
-        explain.check_folder(options.explain, dataset.files)
     if net.vocabulary.classes is not None:  # an untuned model writes any name
         add_learned_classes(dataset, net.vocabulary.classes, name)
 
@@ -445,7 +440,7 @@ def main() -> None:
     options = tyro.cli(Options)
     check_threshold(options.threshold)
     if options.explain:
-        explain.check_folder(options.explain, [])
+        explain.check_folder(options.explain)
     if options.predictions and (options.annotations or options.data) and not options.checkpoint:
         result = score_file(options.predictions, options)
         name = options.predictions.name

@@ -24,6 +24,7 @@ from evaluate import PredictOptions, Scorer, detect_in_frames, evaluate, make_de
 from model import CrossVL
 from readers.frames import Dataset, by_view
 from reporting import explain, model_card, routing_analysis, terminal
+from reporting.errors import Matches
 from reporting.experiments import FIGURES, KINDS, Experiment, split_and_view, stored_predictions
 from runtime import checkpoints
 from runtime.cli import MAIN_PROCESS, Problem, one_line_errors, or_a_note, say
@@ -119,13 +120,18 @@ def describe_run(run: Run, epoch: int, dataset: Dataset, device: torch.device) -
             routing_analysis.analyse(run, dataset, BatchLoader, device)
 
     with or_a_note("drawing the pictures"):
-        split = list(dataset.splits)[-1]
+        matches = []
         found: dict[int, Any] = {}
-        for view, frames in by_view(dataset.splits[split]).items():
-            detections = stored_predictions(run.checkpoint(epoch), dataset, split, view)
-            found.update(zip(map(id, frames), detections, strict=True))
+        for split, views in dataset.scored_views().items():
+            for view in views:
+                frames = by_view(dataset.splits[split])[view]
+                detections = stored_predictions(run.checkpoint(epoch), dataset, split, view)
+                found.update(zip(map(id, frames), detections, strict=True))
+                if split == "val":
+                    matches.append(Matches(frames, detections, dataset.classes))
         draw_sample(dataset, split, lambda frame: found[id(frame)], run.folder / "detections.png")
-        explain.write_runs_page(run, epoch, dataset)
+        title = f"{dataset.label} epoch {epoch}, {split_and_view('val', matches[0].frames[0].view)}"
+        explain.write_page(run.folder / "errors", title, matches)
 
 
 def group_by_experiment(runs: Sequence[Run]) -> list[list[Run]]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
 from benchmark import workload
-from benchmark.workload import NOT_FAST, Case, Setup, timed
+from benchmark.workload import NOT_FAST, Case, timed
 from config import Config
 from decode.detector import ENCODER_BATCH, Detector, in_batches
 from decode.pixels import to_pixels
@@ -104,19 +104,19 @@ def ours(detector: Detector, images: list[Image.Image], targets: list[list[int]]
     return sum(seconds)
 
 
-def make_side(side: str, case: Case, setup: Setup) -> tuple[CrossVL, Detect]:
-    net = workload.load_net(case, setup, Config("baseline", precision=setup.precision)).eval()
+def make_side(side: str, case: Case, config: Config) -> tuple[CrossVL, Detect]:
+    net = workload.load_net(case, config).eval()
     if side == "baseline":
         return net, partial(plain, net, case)
     rows = None if case.best_batch else case.batch
-    options = PredictOptions(batch_size=rows, precision=setup.precision, compile=setup.compile)
+    options = PredictOptions(batch_size=rows, precision=config.precision, compile=config.compile)
     return net, partial(ours, make_detector(net, options))
 
 
-def time_side(side: str, case: Case, setup: Setup) -> dict[str, float]:
-    net, detect = make_side(side, case, setup)
+def time_side(side: str, case: Case, config: Config) -> dict[str, float]:
+    net, detect = make_side(side, case, config)
     images, targets = workload.make_examples(case, net)
-    warm_up = 2 * ENCODER_BATCH if setup.device.type == "cuda" or setup.compile else 1
+    warm_up = 2 * ENCODER_BATCH if config.device.startswith("cuda") or config.compile else 1
     detect(images[:warm_up], [[target[0], target[-1]] for target in targets[:warm_up]])
 
     tries: list[dict[str, float]] = []  # plain transformers' best batch may be a smaller one
@@ -124,6 +124,6 @@ def time_side(side: str, case: Case, setup: Setup) -> dict[str, float]:
         batch = case.batch // parts
         examples = workload.make_examples(replace(case, batch=batch), net)
         with suppress(torch.OutOfMemoryError) if tries else nullcontext():
-            seconds, loop = timed(partial(detect, *examples), setup.device)
+            seconds, loop = timed(partial(detect, *examples), config.device)
             tries.append({"seconds": seconds * parts, "loop_seconds": loop * parts, "batch": batch})
     return min(tries, key=lambda times: times["seconds"])

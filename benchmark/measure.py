@@ -15,19 +15,20 @@ import psutil
 import torch
 
 from benchmark import workload
-from benchmark.workload import Case, Setup, timed
+from benchmark.workload import Case, timed
+from config import Config
 from fast import compiling
 from readers.frames import Frame
 from readers.images import FrameCache
 from runtime.cli import Problem
 from runtime.parallel import use_device
 
-Side = Callable[[str, Case, Setup], dict[str, Any]]
+Side = Callable[[str, Case, Config], dict[str, Any]]
 
 
-def in_worker(work: Side, side: str, case: Case, setup: Setup) -> dict[str, Any]:
-    with use_device(str(setup.device)) as device:
-        figures = work(side, case, setup)
+def in_worker(work: Side, side: str, case: Case, config: Config) -> dict[str, Any]:
+    with use_device(config.device) as device:
+        figures = work(side, case, config)
     if compiling.failures:
         raise Problem("a compiled part was turned off, for the reason above; try --no-compile")
     if device.type == "cuda":
@@ -35,11 +36,11 @@ def in_worker(work: Side, side: str, case: Case, setup: Setup) -> dict[str, Any]
     return figures
 
 
-def in_new_process(work: Side, side: str, case: Case, setup: Setup) -> dict[str, Any]:
+def in_new_process(work: Side, side: str, case: Case, config: Config) -> dict[str, Any]:
     """Return the side's figures and its peak memory, on the GPU or else resident in RAM."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         worker = psutil.Process(pool.submit(os.getpid).result())
-        future = pool.submit(in_worker, work, side, case, setup)
+        future = pool.submit(in_worker, work, side, case, config)
         resident = 0
         try:
             while not future.done():
@@ -51,11 +52,13 @@ def in_new_process(work: Side, side: str, case: Case, setup: Setup) -> dict[str,
             raise Problem(f"{cause}; try a smaller --batch-size") from None
 
 
-def compare(work: Side, sides: list[str], case: Case, setup: Setup, repeats: int) -> dict[str, Any]:
+def compare(
+    work: Side, sides: list[str], case: Case, config: Config, repeats: int
+) -> dict[str, Any]:
     """The sides take turns, and each figure is the median of the rounds."""
     rounds: dict[str, list[dict[str, float]]] = {side: [] for side in sides}
     for side in sides * repeats:
-        rounds[side].append(in_new_process(work, side, case, setup))
+        rounds[side].append(in_new_process(work, side, case, config))
     result = {}
     for side, measured in rounds.items():
         result[side] = {key: median(each[key] for each in measured) for key in measured[0]}
@@ -70,7 +73,7 @@ def frame_cache(folder: Path) -> dict[str, Any]:
     result = {}
     for side in ("baseline", "ours"):
         load = partial(FrameCache(768, enabled=side == "ours", folder=folder).batch, [frame])
-        result[side] = {"seconds": median(timed(load, torch.device("cpu"))[0] for _ in range(7))}
+        result[side] = {"seconds": median(timed(load, "cpu")[0] for _ in range(7))}
     return result
 
 

@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 
 from benchmark import workload
-from benchmark.workload import NOT_FAST, Case, Setup, timed
+from benchmark.workload import NOT_FAST, Case, timed
 from config import Config
 from data import Step
 from fast import speed_up_training
@@ -20,12 +21,12 @@ from train import make_optimizer, train_step
 STEPS_ON_A_GPU = 10  # timed together, so that the host runs ahead as it does in training
 
 
-def make_step(side: str, case: Case, setup: Setup) -> tuple[CrossVL, Callable[[], object]]:
+def make_step(side: str, case: Case, config: Config) -> tuple[CrossVL, Callable[[], object]]:
     """Only our side carries CPA."""
-    config = Config("cpa" if side == "ours" else "baseline", precision=setup.precision)
-    config.compile, config.gradient_checkpointing = setup.compile, case.checkpointing
+    config = replace(config, method="cpa" if side == "ours" else "baseline")
+    config.gradient_checkpointing = case.checkpointing
     config.given = {"batch_size"}  # so that the fast path keeps it
-    net = workload.load_net(case, setup, config).train()
+    net = workload.load_net(case, config).train()
     batch = workload.make_batch(case, net)
 
     if side == "ours":  # with the shapes that a whole data set of such images would get
@@ -43,19 +44,19 @@ def make_step(side: str, case: Case, setup: Setup) -> tuple[CrossVL, Callable[[]
     repeats = case.accumulation
     step = Step(0, [batch] * repeats, repeats * case.batch, repeats * sum(batch.lengths))
     optimizer = make_optimizer(net.parameters(), config)
-    scaler = torch.amp.GradScaler(setup.device.type)
+    scaler = torch.amp.GradScaler(net.florence.device.type)
     return net, partial(train_step, network, step, optimizer, scaler, config)
 
 
-def time_side(side: str, case: Case, setup: Setup) -> dict[str, float]:
+def time_side(side: str, case: Case, config: Config) -> dict[str, float]:
     """The seconds are for each micro-batch, with its share of the optimizer."""
-    net, step = make_step(side, case, setup)
+    net, step = make_step(side, case, config)
     step()  # untimed: it compiles, makes Adam's moments, picks kernels and grows the heap
-    steps = STEPS_ON_A_GPU if setup.device.type == "cuda" else 1
-    seconds, _ = timed(lambda: [step() for _ in range(steps)], setup.device)
+    steps = STEPS_ON_A_GPU if config.device.startswith("cuda") else 1
+    seconds, _ = timed(lambda: [step() for _ in range(steps)], config.device)
     result = {"seconds": seconds / steps / case.accumulation}
     if side == "ours":
-        result["cpa_seconds"] = cpa_seconds(net, workload.make_batch(case, net).to(setup.device))
+        result["cpa_seconds"] = cpa_seconds(net, workload.make_batch(case, net))
     return result
 
 
@@ -69,7 +70,7 @@ def cpa_seconds(net: CrossVL, batch: Batch) -> float:
 
     def step() -> None:
         with autocast(device, net.config.precision):
-            out = net.cpa(visual, text, batch.mask)
+            out = net.cpa(visual, text, batch.mask.to(device))
         (out["align"] + out["entropy"]).mean().backward()
         optimizer.step()
 

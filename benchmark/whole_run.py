@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from benchmark import workload
-from benchmark.workload import Setup
+from config import Config
 from runtime.cli import Problem
 from runtime.files import write_text
 from runtime.run_folder import Run
@@ -42,19 +42,19 @@ def write_replica(folder: Path, training_pairs: int) -> None:
                 os.link(original, image)
 
 
-def time_run(setup: Setup, folder: Path, size: int, pairs: int, epochs: int) -> dict[str, Any]:
+def time_run(config: Config, folder: Path, size: int, pairs: int, epochs: int) -> dict[str, Any]:
     """The frame cache starts empty. Random weights seldom stop, so outputs reach the limit."""
     write_replica(folder / "replica", pairs)
     command = [sys.executable, ROOT / "train.py", "--data", folder / "replica"]
-    command += ["--model", setup.model, "--out", folder / "run", "--image-size", str(size)]
-    command += ["--epochs", str(epochs), "--device", str(setup.device)]
-    command += ["--precision", setup.precision]
-    if setup.compile != (setup.device.type == "cuda"):  # else train.py's own default
-        command.append("--compile" if setup.compile else "--no-compile")
+    command += ["--model", config.model, "--out", folder / "run", "--image-size", str(size)]
+    command += ["--epochs", str(epochs), "--device", config.device]
+    command += ["--precision", config.precision]
+    if config.compile != (config.device.startswith("cuda")):  # else train.py's own default
+        command.append("--compile" if config.compile else "--no-compile")
     env = os.environ | {"CROSSVL_CACHE": str(folder / "cache")}
 
     train = partial(subprocess.run, list(map(str, command)), env=env, stdout=subprocess.DEVNULL)
-    seconds, ended = workload.timed(train, setup.device)
+    seconds, ended = workload.timed(train, config.device)
     if ended.returncode:
         raise Problem("train.py failed, for the reason above")
     log = Run(folder / "run").read_log()

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -19,7 +18,6 @@ from decode.pixels import stack
 from decode.processor import make_processor
 from decode.vocabulary import Vocabulary
 from model import Batch, CrossVL, to_tokens
-from runtime.parallel import Precision
 from runtime.pretrained import fit_processor
 
 CLASSES = [
@@ -42,21 +40,8 @@ class Case:
     best_batch: bool = False  # each side splits the images into the batches that suit it
 
 
-@dataclass(frozen=True)
-class Setup:
-    """What all cases and sides share."""
-
-    model: Path
-    device: torch.device
-    precision: Precision
-    compile: bool
-
-
-def make_model(shape: str) -> tuple[Any, Any]:
-    """`base` is Florence-2-base's shape; `tiny` only checks that the benchmark runs."""
-    torch.manual_seed(0)
-    if shape == "tiny":
-        return demo.make_tiny(CLASSES, 64)
+def make_base() -> tuple[Any, Any]:
+    """Florence-2-base's shape, and a processor."""
     tokenizer = demo.make_tokenizer(CLASSES)
     text = {"model_type": "bart", "vocab_size": 51328, "d_model": 768}
     text |= {"attention_dropout": 0.1, "activation_dropout": 0.1}
@@ -71,16 +56,17 @@ def make_model(shape: str) -> tuple[Any, Any]:
 
 
 @quiet_transformers()
-def save_model(shape: str, folder: Path) -> None:
-    for part in make_model(shape):
+def save_model(shape: str, folder: str) -> None:
+    torch.manual_seed(0)
+    for part in demo.make_tiny(CLASSES, 64) if shape == "tiny" else make_base():
         part.save_pretrained(folder)
 
 
-def load_net(case: Case, setup: Setup, config: Config) -> CrossVL:
-    florence, processor = load_florence(str(setup.model))
+def load_net(case: Case, config: Config) -> CrossVL:
+    florence, processor = load_florence(config.model)
     fit_processor(florence, processor, case.size, config.max_length)
     florence.config.crossvl = {"classes": CLASSES, "max_length": config.max_length}
-    return CrossVL(florence, processor, config).to(setup.device)
+    return CrossVL(florence, processor, config).to(config.device)
 
 
 def box_counts(images: int, sparse: bool = False) -> list[int]:
@@ -128,9 +114,9 @@ def make_batch(case: Case, net: CrossVL) -> Batch:
     return Batch.of(pixels, targets)
 
 
-def timed(work: Callable[[], Any], device: torch.device) -> tuple[float, Any]:
+def timed(work: Callable[[], Any], device: torch.device | str) -> tuple[float, Any]:
     """Return the seconds that `work` takes, including its work on the GPU, and its result."""
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait = torch.cuda.synchronize if torch.device(device).type == "cuda" else lambda: None
     wait()
     start = time.perf_counter()
     result = work()

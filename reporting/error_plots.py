@@ -19,8 +19,8 @@ def commonest(labels: np.ndarray, count: int) -> list[int]:
 
 def precision_recall(matches: Matches, curves: np.ndarray, title: str, path: Path) -> None:
     """`curves` is each class's precision at COCO's 101 recalls."""
-    figure, grid = canvas(title, 1, 2)
-    by_class, by_threshold = grid[0]
+    figure, grid = canvas(title, 1, 3)
+    by_class, by_threshold, calibration = grid[0]
     for label in commonest(matches.true["label"], MOST_CURVES):
         name = " " + for_plots(matches.classes[label][:20])  # matplotlib drops a leading _
         by_class.plot(np.linspace(0, 1, 101), curves[label], label=name)
@@ -33,22 +33,11 @@ def precision_recall(matches: Matches, curves: np.ndarray, title: str, path: Pat
     by_threshold.axvline(matches.best_threshold(), color="grey", linestyle=":", label="best F1")
     by_threshold.set(xlabel="score threshold", ylim=(0, 1.03))
     legend_below(by_threshold)
-    save(figure, path)
 
-
-def reliability(matches: Matches, title: str, path: Path) -> None:
-    figure, grid = canvas(title, 1, 1)
-    axes = grid[0, 0]
-    scores = matches.detected["score"]
-    parts = min(10, len(scores))
-    middles = [part.mean() for part in np.array_split(scores, parts)]
-    ious = np.array_split(matches.ious(), parts)
-    quartiles = np.array([np.percentile(part, [25, 75]) for part in ious])
-    axes.plot([0, 1], [0, 1], color="grey", linestyle=":", label="score = IoU")
-    axes.fill_between(middles, *quartiles.T, alpha=0.25, label="interquartile range")
-    axes.plot(middles, [part.mean() for part in ious], "o-", markersize=4, label="mean")
-    axes.set(xlabel="score", ylabel="IoU with the nearest true box")
-    legend_below(axes)
+    tenths = np.array_split(matches.detected, min(10, len(matches.detected)))
+    scores, correct = ([part[key].mean() for part in tenths] for key in ("score", "correct"))
+    calibration.plot(scores, correct, "o-")
+    calibration.set(xlabel="score", ylabel="fraction of correct boxes", ylim=(-0.03, 1.03))
     save(figure, path)
 
 

@@ -107,19 +107,6 @@ class Matches:
         evaluation.accumulate()
         return evaluation
 
-    def ious(self) -> np.ndarray:
-        """Return each detection's highest IoU with a true box of its class."""
-        ious = np.zeros(len(self.detected))
-        by_frame = np.argsort(self.detected["frame"], kind="stable")
-        ends = np.bincount(self.detected["frame"], minlength=len(self.frames)).cumsum()
-        for frame, rows in zip(self.frames, np.split(by_frame, ends), strict=False):
-            detected, boxes = self.detected[rows], frame.boxes[frame.wanted]
-            if len(detected) and len(boxes):
-                overlaps = sv.box_iou_batch(sv.xywh_to_xyxy(detected["bbox"]), boxes)
-                same_class = detected["label"][:, None] == frame.labels[frame.wanted]
-                ious[rows] = (overlaps * same_class).max(1)
-        return ious
-
 
 def percent_of(part: int, whole: int) -> float | None:
     return float(100 * part / whole) if whole else None

@@ -1,6 +1,6 @@
 """evaluate.py --explain: one Markdown page on what a detector gets wrong."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from readers.frames import MAX_BOXES, Dataset, by_view
+from readers.frames import MAX_BOXES
 from reporting import comparison, error_plots
 from reporting.errors import Matches, percent_of, rounded_down
-from reporting.experiments import cut_off_causes, split_and_view, stored_predictions
+from reporting.experiments import cut_off_causes
 from reporting.tables import Row, as_markdown, escaped
 from runtime.cli import Problem, first_few
-from runtime.files import read_text, refuse_to_overwrite, write_text
-from runtime.run_folder import Run
+from runtime.files import read_text, write_text
 
 PAGE = "errors.md"
 HEADING = "# What it gets wrong:"
-PICTURES = ("precision-recall", "reliability", "confusion", "worst-frames")
+PICTURES = ("precision-recall", "confusion", "worst-frames")
 FILES = [name + suffix for name in PICTURES for suffix in (".png", ".pdf")]
 WORST_FRAMES = 4
 RANGES = {"side in px:": [0, 16, 32, 96], "objects in the image:": [1, 5, 10, 20, 50, 100]}
@@ -33,17 +32,14 @@ ERRORS = {  # hotcoco's key -> ours, and what it means
 }
 
 
-def check_folder(folder: Path, inputs: Iterable[Path]) -> None:
+def check_folder(folder: Path) -> None:
     """Refuse a folder in which anything but an earlier error page would be replaced."""
     folder = folder.resolve()
-    if folder.exists() and not folder.is_dir():
+    if folder.is_file():
         raise Problem(f"{folder}: it is a file; give --explain a folder")
     there = [name for name in (PAGE, *FILES) if (folder / name).exists()]
     if there and not (PAGE in there and read_text(folder / PAGE, "replace").startswith(HEADING)):
         raise Problem(f"{folder}: {there[0]} is a file of your own; give --explain another folder")
-    inputs = list(inputs)
-    for name in there:
-        refuse_to_overwrite(folder / name, inputs)
 
 
 def error_table(tide: dict[str, Any]) -> list[Row]:
@@ -127,7 +123,7 @@ def write_page(
     write_text(folder / PAGE, heading)  # first, since it marks the pictures as ours
     for name in FILES:
         (folder / name).unlink(missing_ok=True)
-    precision_recall, reliability, confusion, worst = (folder / f"{name}.png" for name in PICTURES)
+    precision_recall, confusion, worst = (folder / f"{name}.png" for name in PICTURES)
 
     matches = views[0]
     evaluation = matches.evaluation()
@@ -147,14 +143,11 @@ def write_page(
         threshold = best or 0.0
     if best is not None and len(matches.true):
         error_plots.precision_recall(matches, curves, title, precision_recall)
-        error_plots.reliability(matches, title, reliability)
         page += [
             "## The threshold",
             f"On these images the best F1 is {matches.at(best)['f1']:.2f}, at a threshold of "
             f"**{rounded_down(best)}**. The tables below use {rounded_down(threshold)}.",
             f"![Precision and recall]({precision_recall.name})",
-            "A score that predicts its box's IoU well lies on the diagonal.",
-            f"![Scores against IoU]({reliability.name})",
         ]
     matrix = evaluation.confusion_matrix(max_det=MAX_BOXES, min_score=threshold)["matrix"]
     error_plots.confusion(matches, matrix, title, confusion)
@@ -171,13 +164,3 @@ def write_page(
     write_text(folder / PAGE, "\n\n".join(page) + "\n")
     counts = {name: tide["counts"][key] for key, (name, _) in ERRORS.items()}
     return {"errors": counts, "best_threshold": best}
-
-
-def write_runs_page(run: Run, epoch: int, dataset: Dataset) -> None:
-    """Write a run's page from the validation predictions that the epoch has stored."""
-    views = []
-    for view, frames in by_view(dataset.splits["val"]).items():
-        detections = stored_predictions(run.checkpoint(epoch), dataset, "val", view)
-        views.append(Matches(frames, detections, dataset.classes))
-    where = split_and_view("val", views[0].frames[0].view)
-    write_page(run.folder / "errors", f"{dataset.label} epoch {epoch}, {where}", views)

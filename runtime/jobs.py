@@ -1,14 +1,15 @@
 """Several runs of train.py at a time, each on its own share of the machine."""
 
+import math
 import os
-import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import timedelta
 from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
 
 import torch
 
@@ -16,14 +17,6 @@ from runtime.cli import STOP_FILE, say, stop_requests
 from runtime.run_folder import Run
 
 Slot = dict[str, str]  # the environment that gives a job its threads and its GPU
-
-
-@dataclass
-class Job:
-    folder: Path
-    slot: Slot
-    process: subprocess.Popen[bytes]
-    started: float
 
 
 def slots(jobs: int | None) -> list[Slot]:
@@ -43,62 +36,48 @@ def slots(jobs: int | None) -> list[Slot]:
     return result
 
 
-def log_of(folder: Path) -> Path:
-    return Path(f"{folder}.log")
-
-
-def time_left(durations: list[float], spent: list[float], to_start: int, slots: int) -> str:
-    """Assume that each run takes the mean time so far. `spent` is for the runs in progress."""
-    if not durations or not (spent or to_start):
-        return ""
-    usual = statistics.fmean(durations)
-    ends = [max(0, usual - seconds) for seconds in spent] + [0.0] * (slots - len(spent))
-    for _ in range(to_start):
-        ends[ends.index(min(ends))] += usual
-    return f"; about {timedelta(seconds=round(max(ends)))} left"
-
-
-def run_all(commands: dict[Path, list[str]], free: list[Slot]) -> list[Path]:
+def run_all(commands: dict[Path, list[str]], slots: list[Slot]) -> list[Path]:
     """Run each folder's command, with its output in a file beside it. Returns those that failed."""
-    waiting = list(commands)
-    running: list[Job] = []
-    failed = []
-    finished_before = {folder for folder in commands if Run(folder).result()}
-    durations: list[float] = []  # of the runs that trained
-    with stop_requests() as stop_signal, tempfile.TemporaryDirectory() as scratch:
+    to_train = {folder for folder in commands if not Run(folder).result()}
+    free = list(slots)
+    failed: list[Path] = []
+    durations: list[float] = []
+
+    def run(folder: Path) -> None:
+        if stop_signal():
+            return
+        slot, start, log = free.pop(), time.monotonic(), Path(f"{folder}.log")
+        say(f"starting {folder}")
+        env = os.environ | slot | {STOP_FILE: str(stop_file)}
+        with log.open("ab") as out:
+            status = subprocess.call(commands[folder], stdout=out, stderr=out, env=env)
+        free.append(slot)
+        if status:
+            failed.append(folder)
+            say(f"{folder}: " + log.read_text("utf-8", "replace").rstrip().rpartition("\n")[2])
+        elif folder in to_train:
+            durations.append(time.monotonic() - start)
+        to_train.discard(folder)
+        left = time_left(durations, len(to_train), len(slots))
+        say(f"{len(commands) - len(to_train)} of {len(commands)} runs done{left}")
+
+    with stop_requests() as stop_signal, TemporaryDirectory() as scratch:
         stop_file = Path(scratch, "stop")
-        while (waiting or running) and not stop_signal():
-            if waiting and free:
-                folder, slot = waiting.pop(0), free.pop()
-                say(f"starting {folder}")
-                env = os.environ | slot | {STOP_FILE: str(stop_file)}
-                with log_of(folder).open("ab") as log:
-                    process = subprocess.Popen(commands[folder], stdout=log, stderr=log, env=env)
-                running.append(Job(folder, slot, process, time.monotonic()))
-
-            for job in list(running):
-                if job.process.poll() is None:
-                    continue
-                running.remove(job)
-                free.append(job.slot)
-                if job.process.returncode:
-                    failed.append(job.folder)
-                    output = log_of(job.folder).read_text("utf-8", "replace").rstrip()
-                    last_line = output.rpartition("\n")[2]
-                    say(f"{job.folder}: {last_line}")
-                elif job.folder not in finished_before:
-                    durations.append(time.monotonic() - job.started)
-                done = len(commands) - len(waiting) - len(running)
-                spent = [time.monotonic() - other.started for other in running]
-                to_start = len(set(waiting) - finished_before)
-                left = time_left(durations, spent, to_start, len(free) + len(running))
-                say(f"{done} of {len(commands)} runs done{left}")
-            time.sleep(0.1)
-
-        stop_file.touch()  # each job saves its state and stops
-        for job in running:
-            job.process.wait()
+        with ThreadPoolExecutor(len(slots)) as pool:
+            jobs = [pool.submit(run, folder) for folder in commands]
+            while wait(jobs, timeout=0.1).not_done:
+                if stop_signal():
+                    stop_file.touch()  # each run saves its state and stops
+    for job in jobs:
+        job.result()
     if stop_signal():
         say("stopped; the same command resumes")
         sys.exit(128 + stop_signal())
     return failed
+
+
+def time_left(durations: list[float], runs: int, slots: int) -> str:
+    """Assume that each run takes the mean time so far."""
+    if not durations or not runs:
+        return ""
+    return f"; about {timedelta(seconds=round(fmean(durations) * math.ceil(runs / slots)))} left"

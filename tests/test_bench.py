@@ -17,6 +17,7 @@ from torch.utils._device import _device_constructors
 
 from benchmark import detection, gpu_check, launches, measure, training, whole_run, workload
 from benchmark.measure import in_new_process
+from config import Config
 from data import find_pairs, load_dataset
 from decode.token_loop import TokenLoop
 
@@ -25,7 +26,7 @@ from decode.token_loop import TokenLoop
 def setup(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     workload.save_model("tiny", folder)
-    return workload.Setup(folder, torch.device("cpu"), "auto", compile=False)
+    return Config("baseline", model=str(folder), device="cpu", compile=False)
 
 
 def test_the_mix_is_mavrecs():

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from forked import Forked
-from helpers import QUICK, call, refusal, spawn
+from helpers import QUICK, call, finish, refusal, spawn
 
 import study
 from config import read_config, run_name
@@ -59,13 +59,13 @@ def test_each_experiment_has_its_own_folder_and_gpus_are_shared_out(monkeypatch)
 
 
 def test_the_time_left_counts_whole_runs_on_each_slot():
-    assert time_left([50, 70], spent=[20], to_start=3, slots=2) == "; about 0:02:00 left"
-    assert time_left([], [20], 3, 2) == time_left([60], [], 0, 2) == ""
+    assert time_left([50, 70], runs=3, slots=2) == "; about 0:02:00 left"
+    assert time_left([], 3, 2) == time_left([60], 0, 2) == ""
 
 
 def test_a_flag_may_serve_some_of_a_studys_methods_and_its_finished_runs_outlive_an_edit(scenes, tmp_path, monkeypatch):
     # test_report.py covers real processes, and the selection and the report that end a study.
-    jobs = SimpleNamespace(Popen=lambda command, env, **_: Forked(*command[1:], env=env))
+    jobs = SimpleNamespace(call=lambda command, env, **_: finish(Forked(*command[1:], env=env)) and 0)
     monkeypatch.setattr("runtime.jobs.subprocess", jobs)
     monkeypatch.setattr("study.subprocess", SimpleNamespace(run=lambda _: SimpleNamespace(returncode=0)))
     flags = [*QUICK, "--data", scenes, "--epochs", 1, "--t1", 0.1, "--seeds", 1, "--out", tmp_path, "--experiments"]

@@ -57,7 +57,6 @@ def test_the_best_threshold_and_its_confusion(one_of_each):
     assert one_of_each.best_threshold() == 0.6
     assert one_of_each.at(0.6) == {"threshold": 0.6, "precision": 40, "recall": 40, "f1": 40}
     assert one_of_each.at(1) == {"threshold": 1, "precision": None, "recall": 0, "f1": 0}
-    assert one_of_each.ious() == pytest.approx([0, 1, 0, 1 / 3, 1, 38 / 42, 0])
     assert one_of_each.evaluation().confusion_matrix(min_score=0.6)["matrix"].tolist() == [
         [1, 1, 2],
         [0, 1, 0],

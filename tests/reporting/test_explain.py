@@ -35,10 +35,10 @@ def test_anyones_predictions_with_their_images_or_without(tmp_path):
     result = json.loads(call("evaluate", *flags, "--annotations", truth))
     assert result["best_threshold"] == 0.9 and (result["errors"]["missed"], result["errors"]["background"]) == (3, 1)
     page = (tmp_path / "why/errors.md").read_text("utf-8")
-    assert r"\<b\>\|車" in page and "1 reached the length limit" in page and len(pictures_of(tmp_path / "why")) == 4
+    assert r"\<b\>\|車" in page and "1 reached the length limit" in page and len(pictures_of(tmp_path / "why")) == 3
 
     apart = truth.rename(tmp_path / "truth.json")
-    for data, count in (([], 3), (["--data", tmp_path], 4)):
+    for data, count in (([], 2), (["--data", tmp_path], 3)):
         call("evaluate", *flags, "--annotations", apart, *data)
         assert len(pictures_of(tmp_path / "why")) == count
 
