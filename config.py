@@ -33,7 +33,7 @@ BoxOrder = Literal["large-first", "left-first"]
 @dataclass
 class Config:
     """Fine-tune Florence-2, select an epoch on validation, and test it.
-    With no --data, run the built-in demo, which has smaller defaults of its own."""
+    With no --data or $MAVREC_ROOT, run the built-in demo, which has smaller defaults."""
 
     # baseline is plain fine-tuning; cpa adds the routing module and its two losses; curriculum
     # starts with batches of ground-aerial pairs; both is the paper's CrossVL
@@ -60,14 +60,14 @@ class Config:
     eps: float = 1e-8
     max_grad_norm: float = 1.0
     precision: Precision = "auto"  # auto is fp16 on CUDA and fp32 elsewhere
-    gradient_checkpointing: Switch = None  # by default on a CPU, and on a GPU that needs it
+    gradient_checkpointing: Switch = None  # on by default for a CPU, or a GPU short of memory
 
     align_weight: float = 0.1  # the weight of CPA's alignment loss
     entropy_weight: float = 0.01  # the weight of the gate's entropy; below 0, it spreads routing
     single_path: bool = False  # one linear pathway in place of CPA, as in the paper's Table 2
     t1: float = 0.3  # until this fraction of training, every image comes with its partner
     t2: float = 0.7  # from this fraction of training on, no image does
-    pair_probability: tuple[float, float] = (1.0, 0.0)  # the chance of a pair before t1, after t2
+    pair_probability: tuple[float, float] = (1.0, 0.0)  # a pair's chance before t1, and after t2
     random_partners: bool = False  # pair each image with any image of the other view
     lora: int = 0  # train only LoRA adapters of this rank; the paper tried 16
     lora_alpha: int = 32
@@ -77,7 +77,7 @@ class Config:
     tiles: int = 1  # also train and detect on each image's n x n overlapping tiles
     mosaic: float = 0.0  # the chance that an image becomes a mosaic with three others
     flip: float = 0.0  # the chance of a horizontal flip
-    zoom: float = 0.0  # scale each image up or down by at most 1 + this, and shift it
+    zoom: float = 0.0  # rescale each image by up to (1 + this) times, either way, and shift it
     box_order: BoxOrder = "large-first"  # the order of a class's boxes in a target
     pool_bins: bool = False  # find more boxes in crowded images; see docs/method.md
 
@@ -172,7 +172,7 @@ TINY: dict[str, Any] = {
 # And for the tiny model on the demo's scenes. With these, its seeds agree within 2 mAP.
 DEMO: dict[str, Any] = {"epochs": 7, "box_order": "left-first"}
 
-# The defaults that differ for --recipe strong. docs/your-data.md has what each is worth.
+# The defaults that differ for --recipe strong. docs/your-data.md has what it is worth.
 STRONG: dict[str, Any] = {"mosaic": 0.5, "flip": 0.5, "zoom": 0.3, "pool_bins": True}
 
 # These change how the work is done, and not what it computes. Data is compared by its content.

@@ -320,7 +320,7 @@ class Options:
     """Score a checkpoint, or a file of COCO results."""
 
     checkpoint: Positional[str | None] = None  # an epoch's folder, a run's folder or a hub name
-    data: tuple[Path, ...] = ()  # by default a run's own; with --annotations, where images lie
+    data: tuple[Path, ...] = ()  # the data set (by default the run's), or --annotations' images
     split: Literal["train", "val", "test"] = "val"  # with no splits, all unseen images are scored
     view: Literal["aerial", "ground"] | None = None  # by default aerial, or the only view
     predictions: Path | None = None  # COCO results to score; they get no NMS unless --nms
