@@ -23,16 +23,15 @@ COPY_MARK = re.compile(rf"(?<![a-z])({COPY_WORDS})(?![a-z])([ _-]?\d{{1,3}}(?!\d
 
 
 def name_folders(frames: Sequence[Frame], rules: int) -> None:
-    """A name that all frames of a view have in their paths, such as JPEGImages, tells no clip."""
+    """The innermost folder names a frame's clip, unless all frames of a view have that name in
+    their paths, as with JPEGImages."""
     names = {id(frame): [clip_of(part) for part in frame.parts[:-1]] for frame in frames}
     telling: set[str] = set()
     for group in by_view(frames).values():
         paths = [set(names[id(frame)]) for frame in group]
-        telling |= set.union(*paths) - set.intersection(*paths) - {""}
+        telling |= set.union(*paths) - set.intersection(*paths)
     for frame in frames:
-        frame.folder = "/".join(name for name in names[id(frame)] if name in telling)
-        if rules < 3:
-            frame.folder = clip_of(*frame.parts[:-1])
+        frame.folder = clip_of(*[name for name in names[id(frame)] if name in telling or rules < 3])
 
 
 def folder_name(frame: Frame) -> str:

@@ -120,8 +120,8 @@ def read_tree(dataset: Dataset, tree: Tree, view: str | None) -> list[Annotation
 
 
 def best_format(tree: Tree) -> list[Annotations]:
-    """Data sets are often converted only in part, so read the format with the most labelled images,
-    among those with a train split if there are any. On a tie, the earlier reader wins."""
+    """Read the first format that has a train split, or else the one with the most labelled images,
+    since data sets are often converted only in part."""
     readers = [find_yolo] if tree.yaml else READERS
     if tree.rules < 3:
         readers = sorted(readers, key=lambda reader: reader is find_visdrone)
@@ -140,22 +140,36 @@ def best_format(tree: Tree) -> list[Annotations]:
             notes.append(f"not read: {problem}")
         if tree.rules < 3 and not best and any(each.split is None for each in sources):
             return sources
-        to_beat = has_train(best), len(frames_in(best))
-        if not best or (has_train(sources), images_with_boxes(sources)) > to_beat:
+        if not best or is_better(sources, best):
             its_notes = tree.notes if sources else its_notes + tree.notes
             best, sources = sources, best
         others += sources
-        if tree.rules < 3 and has_train(best):
-            return best
+        has_most_images = 2 * len(frames_in(best)) >= len(tree.ending(*IMAGE_SUFFIXES))
+        if has_train(best) and (has_most_images or tree.rules < 3):
+            break
 
     tree.notes = notes + its_notes
-    labelled_elsewhere = {frame.path for frame in frames_in(others) if len(frame.boxes)}
-    for frame in frames_in(best):  # such an image is no background
-        frame.labelled &= len(frame.boxes) > 0 or frame.path not in labelled_elsewhere
     if others:
-        effect = "they are not read, and images that only they label are left out"
-        tree.notes.append(f"{others[0].path}: these labels are in a second format, so {effect}")
+        tree.notes.append(f"{others[0].path}: its labels in a second format are not read")
+    labelled_elsewhere = {frame.path for frame in frames_in(others) if len(frame.boxes)}
+    background = []
+    for frame in (frame for annotations in best for frame in annotations.background):
+        frame.labelled = frame.path not in labelled_elsewhere or tree.rules < 3
+        if frame.labelled:
+            background.append(frame.name)
+    if background:
+        cause = f"{len(background):,} images have no label file, so they count as background"
+        tree.notes.append(f"{cause}: {first_few(background, 3)}")
     return best
+
+
+def is_better(later: list[Annotations], best: list[Annotations]) -> bool:
+    """A train split gives way only to one with the same images and far more labelled ones."""
+    count, to_beat = images_with_boxes(later), len(frames_in(best))
+    if not has_train(best):
+        return has_train(later) or count > to_beat
+    missing = {frame.path for frame in frames_in(best)} - {frame.path for frame in frames_in(later)}
+    return has_train(later) and not missing and count > 2 * to_beat
 
 
 def divide(annotations: Annotations) -> list[Annotations]:

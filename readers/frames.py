@@ -31,7 +31,7 @@ class Frame:
     crowd: np.ndarray  # [n]; a crowd region is ground truth but no target
     path: Path = Path()
     parts: tuple[str, ...] = ()  # of that path, below the data's root
-    folder: str = ""  # the names in `parts` that tell its clip from others
+    folder: str = ""  # the name in `parts` that tells its clip from others
     view: str = ""  # aerial, ground, or main where there is only one
     moment: str = ""  # the pairing key, which the two frames of a pair share
     apply_exif: bool = False  # whether to rotate the pixels as the file says
@@ -94,6 +94,7 @@ class Annotations:
     categories: Categories
     split: str | None = None
     demo: bool = False
+    background: list[Frame] = field(default_factory=list)  # only because they have no label file
 
     def __post_init__(self) -> None:
         names = np.array([zlib.crc32(ascii(name).encode()) for name in self.categories], np.int64)

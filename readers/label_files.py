@@ -14,6 +14,8 @@ from readers.layout import IMAGE_SUFFIXES, Tree
 from readers.words import FILLER_WORDS, differ_in_number, split_of, view_of
 from runtime.cli import Problem, first_few
 
+MANY = 20  # images with one stem, as when every clip counts its frames from 1
+
 ReadLabel = Callable[[Parts, Names], Image]  # a file, and any class names declared for it
 
 
@@ -53,7 +55,7 @@ def read_label_files(
                     raise ValueError(f"it has more boxes than the limit of {MAX_BOXES:,}")
         return entry | {"file_name": "/".join(names[key])}
 
-    sources, background = [], []
+    sources = []
     entries = {split: list(map(entry_of, keys)) for split, keys in keys_of_split.items()}
     for split, coco in to_coco(entries, tree.rules).items():
         keys = keys_of_split[split]
@@ -61,14 +63,11 @@ def read_label_files(
         for key, frame in zip(keys, annotations.frames, strict=True):
             frame.labelled = key in labels or 2 * labels_in_folder[key[:-1]] >= in_folder[key[:-1]]
             if frame.labelled and key not in labels:
-                background.append(frame.name)
+                annotations.background.append(frame)
             if key in images:  # check_images reports a label whose image is missing
                 attach(tree, frame, images[key])
         annotations.split = split
         sources.append(annotations)
-    if background:
-        cause = f"{len(background):,} images have no label file, so they count as background"
-        tree.notes.append(f"{cause}: {first_few(background, 3)}")
     return sources
 
 
@@ -81,10 +80,10 @@ def by_image(tree: Tree, files: Sequence[Parts]) -> dict[Key, Parts]:
     images = set(map(key_of, tree.ending(*IMAGE_SUFFIXES)))
     taken = {key[:-1] for key in images.intersection(map(key_of, tree.ending(".txt", ".xml")))}
     free = [key for key in labels if key[:-1] not in taken]
-    on_both_sides = set().union(*map(words_of, free)) & set().union(*map(words_of, images))
-    alike = defaultdict(list)
+    with_word = defaultdict(list)  # by stem, and a word of the folder or ""
     for image in sorted(images):
-        alike[image[-1], words_of(image) & on_both_sides].append(image)
+        for word in ["", *words_of(image)]:
+            with_word[image[-1], word].append(image)
 
     def only(label: Key, keys: list[Key]) -> Key:
         if len(keys) > 1:
@@ -95,17 +94,22 @@ def by_image(tree: Tree, files: Sequence[Parts]) -> dict[Key, Parts]:
 
     claims = defaultdict(list)
     for label in free:
-        likely = most_similar(label, alike[label[-1], words_of(label) & on_both_sides])
-        likely = [image for image in likely if image[:-1] not in taken]
+        alike = with_word[label[-1], ""]
+        if len(alike) > MANY:  # so look only where the label's rarest word is
+            by_word = [with_word[label[-1], word] for word in sorted(words_of(label))]
+            alike = min(filter(None, by_word), key=len, default=alike)
+        likely = [image for image in most_similar(label, alike) if image[:-1] not in taken]
         if likely:
             claims[only(label, likely)].append(label)
-    partner = {}  # of each label folder
+    partners = defaultdict(set)  # each label folder's image folders
     for image, rivals in claims.items():
         label = only(rivals[0], most_similar(image, rivals))
-        labels[image], partner[label[:-1]] = labels.pop(label), image[:-1]
-    for label in labels.keys() & free:
-        if label[:-1] in partner:  # its image is missing, which check_images reports
-            labels.setdefault((*partner[label[:-1]], label[-1]), labels.pop(label))
+        partners[label[:-1]].add(image[:-1])
+    for label in free:
+        places = [(*folder, label[-1]) for folder in sorted(partners[label[:-1]])]
+        if places:  # if none is an image, check_images reports the first as missing
+            image = only(label, [place for place in places if place in images] or places[:1])
+            labels.setdefault(image, labels.pop(label))
     return labels
 
 

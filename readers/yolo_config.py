@@ -102,21 +102,33 @@ def locate_all(tree: Tree, file: Path, paths: list[str], base: object) -> list[P
             listed = {locate(each, folders) for each in set(map(posixpath.dirname, lines))}
             for folder in sorted({each or folders[0].absolute() for each in listed}):
                 tree.include(folder)
-    inside = [place if place and is_inside(place, folders) else None for place in places]
-    for written, place in zip(paths, inside, strict=True):
-        if place and not is_inside(resolved(folders[0], written), folders):
-            return inside
+    originals = []
+    for number, (written, place) in enumerate(zip(paths, places, strict=True)):
+        named = resolved(folders[0], written)
+        if place and os.path.exists(named) and not named.samefile(place):
+            if is_copy(place, named):
+                shared = shared_depth(named.parts[::-1], place.parts[::-1])
+                originals.append(named.parents[shared - 1])
+            elif Path(written).is_absolute():  # `place` only has the same name
+                places[number] = named
+    for number, place in enumerate(places):
+        if place and is_inside(place, originals) and not is_inside(place, folders):
+            places[number] = None
     return places
 
 
+def is_copy(path: Path, original: Path) -> bool:
+    """Whether it is a list, or a folder with some of the original's file names."""
+    return os.path.exists(path) and (path.is_file() or bool({*walk(path)} & {*walk(original)}))
+
+
 def copy_of(original: Path, paths: list[str], folders: list[Path]) -> Path:
-    """A folder that ends as `original` does, and has some of the same files at one of `paths`."""
+    """A folder whose path ends as that of `original` does, and which has a copy of a split."""
     targets = [resolved(original, written) for written in paths]
     targets = [each for each in targets if original in each.parents and os.path.exists(each)]
     for folder, start, target in product(folders, range(1, len(original.parts) + 1), targets):
         copy = folder.joinpath(*original.parts[start:])
-        there = copy / target.relative_to(original)
-        if os.path.isfile(there) or set(walk(there)).intersection(walk(target)):
+        if is_copy(copy / target.relative_to(original), target):
             return copy
     return original
 

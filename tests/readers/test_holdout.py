@@ -15,6 +15,7 @@ from runtime.run_folder import Run
 NAMES = {
     "folders": lambda clip, number, view: f"clip{clip}/{number}.png",
     "folders that end alike": lambda clip, number, view: f"clip{clip}/JPEGImages/{number}.png",
+    "folders that begin unalike": lambda clip, number, view: f"{view[0]}{(clip + number) % 2}/clip{clip}/{number}.png",
     "clips, by name": lambda clip, number, view: f"{view}_clip{clip}_{number}.png",
     "mavrec": lambda clip, number, view: f"scene_{clip}_x_{view}_{number:06}.PNG",
 }

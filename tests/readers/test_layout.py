@@ -125,7 +125,7 @@ def test_a_stray_file_of_another_format_replaces_nothing(tmp_path):
     write_split(tmp_path / "sample")
     loaded = load_dataset([tmp_path])
     assert [frame.name for frame in loaded.frames()] == [f"images/{stem}.jpg" for stem in "abc"]
-    assert any("_annotations.coco.json: these labels are in a second" in note for note in loaded.notes)
+    assert any("_annotations.coco.json: its labels in a second" in note for note in loaded.notes)
 
 
 def test_a_stored_run_still_reads_the_format_that_had_its_train_split(tmp_path):
@@ -184,11 +184,35 @@ def test_one_label_folder_serves_images_in_a_folder_for_each_class(tmp_path, suf
     assert "no image file" in refusal(call, "data", tmp_path)
 
 
-def test_the_format_with_the_most_images_is_read_and_the_others_images_are_no_background(tmp_path):
-    write(tmp_path, "train", "train", "abc")
-    write(tmp_path, "train", "train", "de", "xml")
+def test_a_stale_format_gives_way_and_images_that_only_it_labels_are_no_background(tmp_path):
+    write(tmp_path, "train", "train", "abcde")
+    write(tmp_path, "train", "train", "fg", "xml")
     save_json(tmp_path / "train/old.json", coco_of(["a.jpg"]))
-    assert contents(load_dataset([tmp_path])) == {("train", stem): BOXES for stem in "abc"}
+    (tmp_path / "train/g.txt").write_text("")
+    assert contents(load_dataset([tmp_path])) == {("train", stem): BOXES for stem in "abcde"} | {("train", "g"): []}
+
+
+@pytest.mark.parametrize("folder, stems", [("sliced/train", "cdefghij"), ("train", "cde")])
+def test_a_train_split_does_not_give_way_to_other_images_or_to_a_few_more(tmp_path, folder, stems):
+    write_split(tmp_path / "train")
+    write(tmp_path, folder, folder, stems)
+    assert list(contents(load_dataset([tmp_path]))) == [("train", "a"), ("train", "b")]
+
+
+@pytest.mark.parametrize("train", ["../train", "ROOT/v1/train"])
+def test_a_validation_set_outside_the_data_is_read_though_train_has_moved(tmp_path, train):
+    for root in ("v1", "v2"):
+        write(tmp_path / root, "train", "train")
+    write(tmp_path / "bench", "val", "val", "c")
+    (tmp_path / "v2/data.yaml").write_text(f"train: {train}\nval: ROOT/bench/val".replace("ROOT", str(tmp_path)))
+    assert [frame.path.parts[-3] for frame in load_dataset([tmp_path / "v2"]).frames()] == ["v2", "v2", "bench"]
+
+
+def test_words_that_other_folders_share_do_not_part_labels_from_their_images(tmp_path):
+    write(tmp_path, "one/photos", "one/photos_xml", "ab", "xml")
+    write(tmp_path, "two/photos", "two/xml", "cd", "xml")
+    save_image(tmp_path / "runs/xml/results.png")
+    assert len(load_dataset([tmp_path]).frames()) == 4
 
 
 def test_images_without_labels_are_counted_in_every_format(tmp_path):
@@ -262,3 +286,17 @@ def test_the_work_of_reading_grows_in_step_with_the_folders(tmp_path, labels, ow
 
     calls(5)  # for the imports
     assert calls(120) < 4.4 * calls(30)
+
+
+def test_previews_of_some_photos_do_not_take_their_labels(tmp_path):
+    write(tmp_path, "photos", "xml", "abc", "xml")
+    write(tmp_path, "xml_drawn", None, "a")
+    assert "pair equally well" in refusal(call, "data", tmp_path)
+
+
+def test_an_absolute_path_is_not_replaced_by_another_folder_of_its_name(tmp_path):
+    write(tmp_path / "data", "train", "train")
+    write(tmp_path / "data", "val", "val", "c")
+    write(tmp_path / "bench", "val", "val", "d")
+    (tmp_path / "data/data.yaml").write_text(f"train: train\nval: {tmp_path}/bench/val")
+    assert list(contents(load_dataset([tmp_path / "data"])))[2:] == [("val", "d")]
