@@ -109,12 +109,16 @@ def select(run: Run, dataset: Dataset, device: torch.device) -> None:
         for epoch, threshold in thresholds.items():
             checkpoints.record(run.checkpoint(epoch), best_threshold=threshold)
             model_card.write(run, epoch)
+        (run.folder / "detections.png").unlink(missing_ok=True)  # so that it is drawn anew
         run.finish(result)
-        describe_run(run, result["epoch"], dataset, device)
 
 
-def describe_run(run: Run, epoch: int, dataset: Dataset, device: torch.device) -> None:
+def describe_run(run: Run, dataset: Dataset, device: torch.device) -> None:
     """The routing analysis and the pictures. The result is saved, and does not depend on them."""
+    last_picture = run.folder / "detections.png"
+    if not MAIN_PROCESS or last_picture.exists():
+        return
+    epoch = read_json(run.result_file)["epoch"]
     if any("routing" in line for line in run.read_log()):
         with or_a_note("the routing analysis"):
             routing_analysis.analyse(run, dataset, BatchLoader, device)
@@ -129,9 +133,9 @@ def describe_run(run: Run, epoch: int, dataset: Dataset, device: torch.device) -
                 found.update(zip(map(id, frames), detections, strict=True))
                 if split == "val":
                     matches.append(Matches(frames, detections, dataset.classes))
-        draw_sample(dataset, split, lambda frame: found[id(frame)], run.folder / "detections.png")
         title = f"{dataset.label} epoch {epoch}, {split_and_view('val', matches[0].frames[0].view)}"
         explain.write_page(run.folder / "errors", title, matches)
+        draw_sample(dataset, split, lambda frame: found[id(frame)], last_picture)
 
 
 def group_by_experiment(runs: Sequence[Run]) -> list[list[Run]]:
@@ -188,7 +192,9 @@ def finish(run: Run, device: torch.device) -> None:
         advice = "run its train.py command again"
         raise Problem(f"{run.folder}: it has not finished training; {advice}")
     with run.locked():
-        select(run, load_run_data(run), device)
+        dataset = load_run_data(run)
+        select(run, dataset, device)
+        describe_run(run, dataset, device)
 
 
 @one_line_errors()

@@ -29,7 +29,7 @@ from runtime.cli import MAIN_PROCESS, one_line_errors
 from runtime.monitor import say_if_on_a_cpu, start_wandb, supervising
 from runtime.parallel import RANK, WORLD_SIZE, autocast, use_device
 from runtime.run_folder import Run
-from select_checkpoint import keep_checkpoint, select
+from select_checkpoint import describe_run, keep_checkpoint, select
 
 
 def warmup_steps(config: Config, total_steps: int) -> int:
@@ -154,6 +154,7 @@ def main() -> None:
             if not is_finished:
                 train(config, run, dataset, device)
                 select(run, dataset, device)
+            describe_run(run, dataset, device)
     if MAIN_PROCESS:
         print(terminal.run_result(run))
 

@@ -39,7 +39,9 @@ def class_labels(ids: Sequence[Any], labels: Labels) -> np.ndarray:
     unknown_numbers = [given for given in unknown if isinstance(plain_id(given), int)]
     left_out = int((classes < 0).sum())
     # Some of another data set's numbers match ours by chance, so count the distinct ones too.
-    if 2 * left_out > len(ids) or 2 * len(unknown_numbers) > len(label_of):
+    never_predicted = len(exact) - len(set(label_of.values()) - {-1})
+    stand_for_ours = 2 <= len(unknown_numbers) <= never_predicted
+    if 2 * left_out > len(ids) or 2 * len(unknown_numbers) > len(label_of) or stand_for_ours:
         ours = first_few([f"{id} {name}" for name, id in labels.categories.items()])
         cause = f"its categories are mostly not the data's: {first_few(unknown)}"
         raise ValueError(f"{cause} are not among {ours}; {USE_NAMES}, and drop other classes")

@@ -109,7 +109,8 @@ def by_image(tree: Tree, files: Sequence[Parts]) -> dict[Key, Parts]:
         places = [(*folder, label[-1]) for folder in sorted(partners[label[:-1]])]
         if places:  # if none is an image, check_images reports the first as missing
             image = only(label, [place for place in places if place in images] or places[:1])
-            labels.setdefault(image, labels.pop(label))
+            rivals = [key_of(labels[image])] if image in labels else []
+            labels[image] = labels.pop(only(label, [label, *rivals]))
     return labels
 
 

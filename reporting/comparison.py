@@ -1,7 +1,7 @@
 """Frames with their true boxes beside each model's, zoomed in where a frame is crowded."""
 
 from collections.abc import Mapping, Sequence
-from itertools import product
+from itertools import product, repeat
 from pathlib import Path
 
 import numpy as np
@@ -25,14 +25,16 @@ def busiest_window(boxes: np.ndarray, size: np.ndarray) -> np.ndarray:
     return np.concatenate([corner, corner + side])
 
 
-def coloured(matches: Matches, number: int, groups: Mapping[str, np.ndarray]) -> list[pictures.Box]:
-    """One frame's boxes among `groups`, which is keyed like COLOURS."""
-    boxes = []
-    for meaning, group in groups.items():
-        group = group[group["frame"] == number]
-        for corners, label in zip(sv.xywh_to_xyxy(group["bbox"]), group["label"], strict=True):
-            boxes.append((corners, matches.classes[label], COLOURS[meaning]))
-    return boxes
+def by_meaning(matches: Matches, number: int, least: float) -> dict[str, np.ndarray]:
+    """One frame's boxes, keyed like COLOURS. The correct ones come last, so nothing hides them."""
+    true = matches.true[matches.true["frame"] == number]
+    kept = matches.detected[matches.detected["frame"] == number]
+    kept = kept[kept["score"] >= least]
+    return {
+        "not found": true[true["found_at"] < least],
+        "wrong": kept[~kept["correct"]],
+        "correct": kept[kept["correct"]],
+    }
 
 
 def save(models: Mapping[str, Matches], numbers: Sequence[int], least: float, path: Path) -> None:
@@ -43,19 +45,20 @@ def save(models: Mapping[str, Matches], numbers: Sequence[int], least: float, pa
         frame, true = first.frames[number], first.true[first.true["frame"] == number]
         if not frame.digest:  # it came with a predictions file
             inspect(frame)
+        panels = {name: by_meaning(each, number, least) for name, each in models.items()}
         title, window = frame.name[-30:], None
-        if len(true) > pictures.MOST_NAMES:
-            title += ", zoomed in"
-            window = busiest_window(true["bbox"], np.array(frame.size))
-        row = [pictures.panel(frame, coloured(first, number, {"true box": true}), title, window)]
-        for name, matches in models.items():
-            kept = matches.detected[matches.detected["score"] >= least]
-            groups = {
-                "not found": matches.true[matches.true["found_at"] < least],
-                "wrong": kept[~kept["correct"]],
-                "correct": kept[kept["correct"]],  # last, so that nothing hides them
-            }
-            row.append(pictures.panel(frame, coloured(matches, number, groups), name, window))
+        if len(true) > pictures.MOST_NAMES:  # zoom in on one model's errors, but favour no model
+            unfound, wrong, _ = by_meaning(first, number, least).values()
+            errors = np.concatenate([unfound["bbox"], wrong["bbox"]])
+            focus = errors if len(errors) and len(models) == 1 else true["bbox"]
+            title, window = f"{title}, zoomed in", busiest_window(focus, np.array(frame.size))
+        row = []
+        for name, groups in ({title: {"true box": true}} | panels).items():
+            boxes: list[pictures.Box] = []
+            for meaning, group in groups.items():
+                names = [first.classes[label] for label in group["label"]]
+                boxes += zip(sv.xywh_to_xyxy(group["bbox"]), names, repeat(COLOURS[meaning]))
+            row.append(pictures.panel(frame, boxes, name, window))
         rows.append(row)
     for suffix in (".png", ".pdf"):
         pictures.save(pictures.grid(rows, COLOURS), path.with_suffix(suffix))

@@ -34,9 +34,10 @@ def precision_recall(matches: Matches, curves: np.ndarray, title: str, path: Pat
     by_threshold.set(xlabel="score threshold", ylim=(0, 1.03))
     legend_below(by_threshold)
 
-    tenths = np.array_split(matches.detected, min(10, len(matches.detected)))
-    scores, correct = ([part[key].mean() for part in tenths] for key in ("score", "correct"))
-    calibration.plot(scores, correct, "o-")
+    scores, correct = matches.detected["score"], matches.detected["correct"]
+    tenth = np.searchsorted(np.quantile(scores, np.linspace(0.1, 1, 10)), scores)
+    parts = [tenth == each for each in np.unique(tenth)]
+    calibration.plot(*np.transpose([(scores[i].mean(), correct[i].mean()) for i in parts]), "o-")
     calibration.set(xlabel="score", ylabel="fraction of correct boxes", ylim=(-0.03, 1.03))
     save(figure, path)
 

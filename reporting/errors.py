@@ -83,7 +83,7 @@ class Matches:
 
     def best_threshold(self) -> float | None:
         thresholds, _, _, f1 = self.f1_curve()
-        return float(thresholds[f1.argmax()]) if len(thresholds) else None
+        return float(thresholds[f1.argmax() if f1.any() else -1]) if len(thresholds) else None
 
     def at(self, threshold: float) -> dict[str, float | None]:
         """Return precision, recall and F1 over all classes together, in percent."""

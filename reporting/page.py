@@ -48,8 +48,8 @@ statistics come from a decoder that has read the true boxes, so *controlling for
 them with their mean.""",
     "detectors": """Other detectors
 
-These `scored` figures are for the same true boxes, on which no run in this folder was scored. To
-get a run's own splits, use `data.py --export` with the run's `--model` and `--classes`.""",
+These `scored` figures are for the same true boxes. To train and score on a run's own splits, use
+`data.py --export` with the run's `--model` and `--classes`.""",
 }
 
 
@@ -74,7 +74,7 @@ class Page:
         """The label, such as [demo], heads the first column, so that a copied table keeps it."""
         if rows:
             self.paragraphs += [f"### {TITLES_AND_CAPTIONS[name]}", as_markdown(rows)]
-            path, label = self.folder / f"{self.prefix}{name}", self.label or "experiment"
+            path, label = self.folder / f"{self.prefix}{name}", self.label or "name"
             write_text(path.with_suffix(".tex"), as_latex(rows, label, for_paper))
             write_text(path.with_suffix(".csv"), as_csv(rows, label))
 
@@ -152,14 +152,14 @@ class Page:
         comparison.save(models, busiest, 0, self.picture("detections", caption))
 
     def add_detectors_alone(self, detectors: Detectors, studies: Sequence[Study]) -> None:
-        """Add a table for each set of true boxes on which only other detectors were scored."""
+        """Add a table for each other set of true boxes on which other detectors were scored."""
         by_truth: dict[tuple[str, str], Detectors] = {}
         for name, result in detectors.items():
             truth = result["truth"], result["labels"]
             if not any(truth in study.split_of for study in studies):
                 by_truth.setdefault(truth, {})[name] = result
-        for number, group in enumerate(by_truth.values(), start=len(studies) + 1):
-            rows = []
+        for number, (truth, group) in enumerate(by_truth.items(), start=len(studies) + 1):
+            rows = [row for study in studies for row in results.scored_on(study, truth)]
             for name, result in group.items():
                 rows.append({"": name} | {key: result["scored"][key] for key in SCORED})
             where = split_and_view(result.get("split", ""), result.get("view", "main"))

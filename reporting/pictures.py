@@ -44,17 +44,21 @@ def write(image: Image.Image, text: str, corner: Any, size: int, fill: Any, take
 
 def annotate(image: Image.Image, boxes: Sequence[Box], most_names: float = math.inf) -> Image.Image:
     """Draw onto the image itself, since supervision's annotators would hold several copies of a
-    large photo. Names go first, so that they hide no box."""
+    large photo. A name goes above its box or else below, where it hides no name or small box."""
     scale = max(1, max(image.size) / 1000)
-    names: list[Any] = []
-    for corners, name, colour in boxes:
-        patch = write(image, name, corners.tolist(), round(11 * scale), colour, names)
-        if patch:
-            names.append(patch)
-        if len(names) >= most_names:
-            break
+    size, taken = round(11 * scale), []
     for corners, _, colour in boxes:
         ImageDraw.Draw(image).rectangle(corners.tolist(), outline=colour, width=round(2 * scale))
+        if corners[3] - corners[1] < 3 * size:
+            taken.append(corners.tolist())
+    limit = len(taken) + most_names
+    for corners, name, colour in boxes:
+        left, top, _, bottom = corners.tolist()
+        for corner in ((left, top), (left, bottom + size + 4)):
+            patch = len(taken) < limit and write(image, name, corner, size, colour, taken)
+            if patch:
+                taken.append(patch)
+                break
     return image
 
 

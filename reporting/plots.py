@@ -90,11 +90,11 @@ def seeds(study: Study, path: Path) -> None:
     for place, experiment in enumerate(study.shown):
         values = np.array(experiment.values(study.held_out, study.view), dtype=float)
         nudges = 0.06 * (np.arange(len(values)) - (len(values) - 1) / 2)
-        axes.scatter(place + nudges, values, zorder=3)
-        axes.hlines(values.mean(), place - 0.25, place + 0.25, color="black")
-    names = [for_plots(study.names[each]).replace(", ", "\n") for each in study.shown]
-    axes.set_xticks(range(len(names)), names)
-    axes.set(ylabel="mAP", xlim=(-0.5, len(names) - 0.5))
+        axes.scatter(values, place + nudges, zorder=3)
+        axes.vlines(values.mean(), place - 0.25, place + 0.25, color="black")
+    names = [for_plots(study.names[each]) for each in study.shown]
+    axes.set_yticks(range(len(names)), names)
+    axes.set(xlabel="mAP", ylim=(len(names) - 0.5, -0.5))
     save(figure, path)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -49,13 +50,24 @@ def gap(study: Study, experiment: Experiment) -> Row:
 def scored(study: Study, detectors: Detectors) -> list[Row]:
     """Other detectors follow the runs. detr-val.json and detr-test.json share a row."""
     theirs: dict[str, Row] = {}
-    for stem, result in detectors.items():
+    for stem, result in sorted(detectors.items()):
         split = study.split_of.get((result["truth"], result["labels"]))
         if split:
             name = re.sub(r"[-_. ](val|test)$", "", stem)
+            name = stem if f"{split} mAP" in theirs.get(name, {}) else name
             row = theirs.setdefault(name, {"": name})
             row |= {f"{split} {key}": result["scored"][key] for key in SCORED}
     return [means(study, each, SCORED, "scored") for each in study.experiments] + [*theirs.values()]
+
+
+def scored_on(study: Study, truth: tuple[str, str]) -> list[Row]:
+    """The runs' figures on these true boxes, which may be another view's."""
+    rows = []
+    for (each, name), split in product(study.names.items(), study.splits):
+        for view, figures in each.results[0][split].items():
+            if (figures.get("truth"), figures.get("labels")) == truth:
+                rows.append({"": name} | {k: each.mean(split, view, k, "scored") for k in SCORED})
+    return rows
 
 
 def selection(study: Study) -> list[Row]:

@@ -52,6 +52,8 @@ def run_all(commands: dict[Path, list[str]], slots: list[Slot]) -> list[Path]:
         with log.open("ab") as out:
             status = subprocess.call(commands[folder], stdout=out, stderr=out, env=env)
         free.append(slot)
+        if stop_signal():
+            return
         if status:
             failed.append(folder)
             say(f"{folder}: " + log.read_text("utf-8", "replace").rstrip().rpartition("\n")[2])

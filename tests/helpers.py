@@ -247,7 +247,7 @@ def write_paper_runs(folder):
         config = {
             "format": 2,
             "rules": 2,
-            "settings": Config(method, seed, ("MAVREC",)).settings(),
+            "settings": Config(method, seed, data=(str(folder / "MAVREC"),)).settings(),
             "data": {},
             "weights": "",
             "label": "",

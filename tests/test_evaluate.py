@@ -32,6 +32,8 @@ from decode.detector import Detector
 from decode.nms import nms
 from evaluate import SCORERS, coco_map, mark_looping
 from model import CrossVL
+from readers.coco_file import Labels
+from readers.foreign_ids import class_labels
 from reporting.experiments import FIGURES, KINDS, cut_off_causes
 from reporting.model_card import base_model
 from runtime.checkpoints import record
@@ -348,6 +350,13 @@ def test_another_detector_on_any_data_by_ids_or_names(tmp_path, spelling, split)
 def test_categories_that_are_not_the_datas_are_refused(tmp_path, categories, cause):
     frames = load_dataset([data := write_yolo(tmp_path / "data")]).splits["test"]
     assert cause in refusal(score_on, data, perfect(frames, IMAGE_IDS["name"], categories), "--split", "test")
+
+
+def test_cocos_own_numbers_for_vehicles_are_refused_though_half_of_them_are_ours():
+    labels = Labels([{"id": number, "name": name} for number, name in enumerate("abcde", 1)])
+    with pytest.raises(ValueError, match="not the data's"):
+        class_labels([3] * 9 + [4, 6, 8], labels)
+    assert class_labels([1, 2, 3, 4, 5, 6, 8], labels).tolist() == [0, 1, 2, 3, 4, -1, -1]
 
 
 def test_boxes_may_be_in_the_declared_size_or_in_the_files(tmp_path):

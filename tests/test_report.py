@@ -142,10 +142,11 @@ def test_a_study_runs_reports_and_takes_another_detector(scenes, tmp_path):
     for name, view in (("oracle-test", "aerial"), ("stray", "ground")):
         truth = scenes / f"test/{view}/annotations.json"
         call("evaluate", "--predictions", truth, "--annotations", truth, "--out", tmp_path / f"{name}.json")
+    shutil.copy(tmp_path / "oracle-test.json", tmp_path / "oracle.json")
     call("report", tmp_path)
     scored = rows_of(tmp_path / "report/scored.csv")
-    assert float(scored["oracle"]["test mAP"]) == pytest.approx(100) and "stray" not in scored
-    assert list(rows_of(tmp_path / "report/2-detectors.csv")) == ["stray"]
+    assert float(scored["oracle"]["test mAP"]) == pytest.approx(100) and list(scored)[2:] == ["oracle", "oracle-test"]
+    assert list(rows_of(tmp_path / "report/2-detectors.csv")) == ["both", "zero-shot", "stray"]
 
 
 def test_other_detectors_need_no_run_and_share_a_table_only_on_the_same_boxes(scenes, tmp_path):

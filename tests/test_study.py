@@ -16,7 +16,7 @@ from runtime.cli import STOP_FILE
 from runtime.jobs import slots, time_left
 
 
-def test_a_stopped_study_saves_its_runs_with_no_signal_to_them(scenes, tmp_path, monkeypatch):
+def test_a_stopped_study_saves_its_runs_with_no_signal_to_them(scenes, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(subprocess.Popen, "send_signal", None)  # on Windows it is a hard kill
 
     def stop_once_it_trains():
@@ -32,7 +32,7 @@ def test_a_stopped_study_saves_its_runs_with_no_signal_to_them(scenes, tmp_path,
     (state,) = tmp_path.glob("*/state.pt")
     assert 0 < torch.load(state, weights_only=True)["step"] < 2500
     (log,) = tmp_path.glob("*.log")  # the second run never started
-    assert "stopped and saved" in log.read_text("utf-8")
+    assert "stopped and saved" in log.read_text("utf-8") and "runs done" not in capsys.readouterr().err
 
 
 def test_a_run_obeys_the_stop_file_outside_its_training_loop_too(scenes, tmp_path, monkeypatch):

@@ -300,3 +300,9 @@ def test_an_absolute_path_is_not_replaced_by_another_folder_of_its_name(tmp_path
     write(tmp_path / "bench", "val", "val", "d")
     (tmp_path / "data/data.yaml").write_text(f"train: train\nval: {tmp_path}/bench/val")
     assert list(contents(load_dataset([tmp_path / "data"])))[2:] == [("val", "d")]
+
+
+def test_an_older_label_folder_never_supplies_some_of_the_labels(tmp_path):
+    write(tmp_path, "photos", "xml", "ab", "xml")
+    write(tmp_path, "photos", "an_old_xml", "bc", "xml")
+    assert "pair equally well" in refusal(call, "data", tmp_path)

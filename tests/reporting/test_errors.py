@@ -122,10 +122,24 @@ def test_the_interval_covers_the_true_gain(clips, frames_in_a_clip):
     assert np.mean(highs - lows) / (2 * 1.96 * np.std((lows + highs) / 2)) == pytest.approx(1.05, abs=0.2)
 
 
-def test_a_correct_box_is_drawn_over_a_wrong_one_and_over_any_name(tmp_path):
+def test_a_correct_box_is_drawn_over_a_wrong_one_and_both_are_named(tmp_path):
     Image.new("RGB", (360, 360)).save(tmp_path / "a.png")
     frame = frame_with([[50, 50, 90, 90]], [0], (360, 360), path=tmp_path / "a.png")
-    boxes = [[50, 50, 90, 90], [50, 50, 90, 90], [45, 80, 200, 200]]  # the last one's name lies on the first
-    comparison.save({"": Matches([frame], [found(boxes, [0, 1, 1], [0.5, 0.9, 0.9])], CLASSES)}, [0], 0, tmp_path / "b")
-    picture = Image.open(tmp_path / "b.png")
-    assert {picture.getpixel((369 + 50, 22 + y)) for y in range(50, 90)} == {(0, 255, 0)}
+    found_twice = found([[50, 50, 90, 90]] * 2, [0, 1], [0.5, 0.9])
+    comparison.save({"": Matches([frame], [found_twice], CLASSES)}, [0], 0, tmp_path / "b")
+    picture = Image.open(tmp_path / "b.png").crop((369, 22, 729, 382))
+    assert {picture.getpixel((50, y)) for y in range(51, 90)} == {(0, 255, 0)}
+    assert (picture.getpixel((50, 45)), picture.getpixel((50, 98))) == ((255, 99, 71), (0, 255, 0))  # both names
+
+
+def test_a_crowded_frame_is_zoomed_in_where_its_errors_are(tmp_path):
+    Image.new("RGB", (2000, 2000)).save(tmp_path / "a.png")
+    boxes = [[x, y, x + 20, y + 20] for x in range(0, 150, 30) for y in range(0, 150, 30)] + [[1900, 1900, 1920, 1920]]
+    frame = frame_with(boxes, [0] * 26, (2000, 2000), path=tmp_path / "a.png")
+    comparison.save({"": Matches([frame], [found(boxes[:-1], [0] * 25, [0.9] * 25)], CLASSES)}, [0], 0, tmp_path / "b")
+    assert (np.asarray(Image.open(tmp_path / "b.png"))[:380] == (255, 255, 0)).all(2).any()
+
+
+def test_with_no_correct_box_the_best_threshold_hides_none():
+    wrong = found([square(50)] * 2, [1, 1], [0.5, 0.9])
+    assert Matches([frame_with([square(50)], [0])], [wrong], CLASSES).best_threshold() == 0.5
