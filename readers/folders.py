@@ -127,40 +127,43 @@ def best_format(tree: Tree) -> list[Annotations]:
         readers = sorted(readers, key=lambda reader: reader is find_visdrone)
     best: list[Annotations] = []
     others: list[Annotations] = []
-    notes = tree.notes
-    its_notes: list[str] = []
     for reader in readers:
-        tree.notes = []
+        earlier_notes = len(tree.notes)
         try:
             sources = reader(tree)
         except Problem as problem:
             if not best:
                 raise
-            sources = []
-            notes.append(f"not read: {problem}")
+            tree.notes[earlier_notes:] = [f"not read: {problem}"]
+            continue
         if tree.rules < 3 and not best and any(each.split is None for each in sources):
             return sources
         if not best or is_better(sources, best):
-            its_notes = tree.notes if sources else its_notes + tree.notes
-            best, sources = sources, best
-        others += sources
+            best, others = sources, others + best
+        else:
+            others += sources
+            del tree.notes[earlier_notes:]
         has_most_images = 2 * len(frames_in(best)) >= len(tree.ending(*IMAGE_SUFFIXES))
         if has_train(best) and (has_most_images or tree.rules < 3):
             break
-
-    tree.notes = notes + its_notes
     if others:
         tree.notes.append(f"{others[0].path}: its labels in a second format are not read")
-    labelled_elsewhere = {frame.path for frame in frames_in(others) if len(frame.boxes)}
-    background = []
-    for frame in (frame for annotations in best for frame in annotations.background):
-        frame.labelled = frame.path not in labelled_elsewhere or tree.rules < 3
-        if frame.labelled:
-            background.append(frame.name)
-    if background:
-        cause = f"{len(background):,} images have no label file, so they count as background"
-        tree.notes.append(f"{cause}: {first_few(background, 3)}")
+    if tree.rules > 2:
+        tree.notes += check_background(best, others)
     return best
+
+
+def check_background(best: list[Annotations], others: list[Annotations]) -> list[str]:
+    """An image without a label file is no background if another format has boxes on it."""
+    labelled_elsewhere = {frame.path for frame in frames_in(others) if len(frame.boxes)}
+    names = []
+    for annotations in best:
+        for frame in annotations.background:
+            frame.labelled = frame.path not in labelled_elsewhere
+            if frame.labelled:
+                names.append(frame.name)
+    cause = f"{len(names):,} images have no label file, so they count as background"
+    return [f"{cause}: {first_few(names, 3)}"] if names else []
 
 
 def is_better(later: list[Annotations], best: list[Annotations]) -> bool:
