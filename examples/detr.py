@@ -151,7 +151,8 @@ def train(net: Net, config: Config, frames: list[Frame]) -> dict[int, Any]:
 
 @one_line_errors()
 def main() -> None:
-    config = Config(**asdict(tyro.cli(Options)), accumulation=1)
+    settings = asdict(tyro.cli(Options))
+    config = Config(**settings, accumulation=1)
     check(config)
     out = Path(config.out or f"runs/{Path(config.model).name}-{config.method}-{config.seed}")
     if not is_unused(out):
@@ -174,7 +175,7 @@ def main() -> None:
     net.detr.config.crossvl = images_seen(dataset, config.epochs)  # no later run tests on them
     net.detr.save_pretrained(out)
     net.processor.save_pretrained(out)
-    write_json(out / "scores.json", result | {"settings": config.settings()})
+    write_json(out / "scores.json", result | {"settings": settings})
     for split, views in dataset.scored_views().items():  # report.py finds these
         write_json(out.with_name(f"{out.name}-{split}.json"), result[split][views[0]])
     print(f"selected epoch {result['epoch']}, which is saved in {out}")

@@ -1,18 +1,16 @@
 """Reads a YOLO data set's splits and class names from Ultralytics' data.yaml or darknet's obj.data,
 or its class names alone from classes.txt."""
 
-import os
-import posixpath
 import re
-from itertools import product
 from pathlib import Path
 
 import yaml
 
 from readers.declarations import Declaration, Names
+from readers.declared_paths import locate, locate_splits
 from readers.finder import Parts, around, nearest, shared_depth
-from readers.layout import Tree, walk
-from readers.words import SPLIT_WORDS, is_split_name
+from readers.layout import Tree
+from readers.words import SPLIT_WORDS
 from runtime.cli import Problem
 from runtime.files import read_text
 
@@ -45,7 +43,7 @@ def read_declaration(tree: Tree, source: Parts) -> Declaration:
         for written in value if isinstance(value, list) else [value]:
             if key.lower() in SPLIT_WORDS and isinstance(written, str) and written not in EMPTY:
                 entries.append((key, written))
-    places = locate_all(tree, path, [written for _, written in entries], content.get("path"))
+    places = locate_splits(tree, path, [written for _, written in entries], content.get("path"))
     absent = []
     for (key, written), place in zip(entries, places, strict=True):
         if place is None:
@@ -60,77 +58,6 @@ def read_declaration(tree: Tree, source: Parts) -> Declaration:
     if declaration.names or declaration.entries:
         tree.notes += absent
     return declaration
-
-
-def resolved(folder: Path, written: object) -> Path:
-    return Path(os.path.abspath(folder / str(written).strip().replace("\\", "/")))
-
-
-def is_inside(path: Path, folders: list[Path]) -> bool:
-    return any(path.is_relative_to(os.path.abspath(folder)) for folder in folders)
-
-
-def locate(written: str, folders: list[Path]) -> Path | None:
-    """Resolve a declared path, which may come from another machine, to the longest end of it that
-    exists in one of `folders`. A split's folder, such as `val`, is never cut off."""
-    pieces = written.strip().replace("\\", "/").split("/")
-    found = []
-    for start in range(len(pieces)):
-        if pieces[start:] != [""] and not (start and is_split_name(pieces[start - 1])):
-            found += [resolved(folder, "/".join(pieces[start:])) for folder in folders]
-    found = list(filter(os.path.exists, found))
-    # Roboflow's ../train means the one beside its data.yaml.
-    return min(found, key=lambda path: not is_inside(path, folders), default=None)
-
-
-def locate_all(tree: Tree, file: Path, paths: list[str], base: object) -> list[Path | None]:
-    """A copied data set's yaml may still lead to the original, by its `path:`, which is `base`, or
-    by each of its paths. If any of them is found in the copy, none is read from the original."""
-    folders = [file.parent, tree.root]
-    original = resolved(file.parent, base or "")
-    if base and os.path.isdir(original):
-        nearby = [*folders, resolved(file.parent, "..")] if tree.rules > 2 else []
-        folders.insert(0, copy_of(original, paths, nearby))
-        if not folders[0].samefile(original):
-            tree.notes.append(f"{file}: the copy in {folders[0]} is read, and not {original}")
-    places = [locate(written, folders) for written in paths]
-    if tree.rules < 3:
-        return places
-    for place in places:
-        if tree.yaml and place and place.is_file():  # the images of a list may lie anywhere
-            lines = read_text(place).replace("\\", "/").splitlines()
-            listed = {locate(each, folders) for each in set(map(posixpath.dirname, lines))}
-            for folder in sorted({each or folders[0].absolute() for each in listed}):
-                tree.include(folder)
-    originals = []
-    for number, (written, place) in enumerate(zip(paths, places, strict=True)):
-        named = resolved(folders[0], written)
-        if place and os.path.exists(named) and not named.samefile(place):
-            if is_copy(place, named):
-                shared = shared_depth(named.parts[::-1], place.parts[::-1])
-                originals.append(named.parents[shared - 1])
-            elif Path(written).is_absolute():  # `place` only has the same name
-                places[number] = named
-    for number, place in enumerate(places):
-        if place and is_inside(place, originals) and not is_inside(place, folders):
-            places[number] = None
-    return places
-
-
-def is_copy(path: Path, original: Path) -> bool:
-    """Whether it is a list, or a folder with some of the original's file names."""
-    return os.path.exists(path) and (path.is_file() or bool({*walk(path)} & {*walk(original)}))
-
-
-def copy_of(original: Path, paths: list[str], folders: list[Path]) -> Path:
-    """A folder whose path ends as that of `original` does, and which has a copy of a split."""
-    targets = [resolved(original, written) for written in paths]
-    targets = [each for each in targets if original in each.parents and os.path.exists(each)]
-    for folder, start, target in product(folders, range(1, len(original.parts) + 1), targets):
-        copy = folder.joinpath(*original.parts[start:])
-        if is_copy(copy / target.relative_to(original), target):
-            return copy
-    return original
 
 
 def read_names(path: Path) -> list[str]:

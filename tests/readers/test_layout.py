@@ -306,3 +306,12 @@ def test_an_older_label_folder_never_supplies_some_of_the_labels(tmp_path):
     write(tmp_path, "photos", "xml", "ab", "xml")
     write(tmp_path, "photos", "an_old_xml", "bc", "xml")
     assert "pair equally well" in refusal(call, "data", tmp_path)
+
+
+def test_a_copys_lists_do_not_lead_to_the_clips_that_only_the_original_has(tmp_path):
+    for root, clips in (("v1", ["day1", "day2"]), ("v2", ["day1"])):
+        for clip in clips:
+            write(tmp_path / root, f"images/{clip}", f"labels/{clip}")
+    (tmp_path / "v2/train.txt").write_text("\n".join(map(str, tmp_path.glob("v1/images/*/*.jpg"))))
+    (tmp_path / "v2/data.yaml").write_text("train: train.txt\nnames: [car, person]")
+    assert {f.path.parent for f in load_dataset([tmp_path / "v2/data.yaml"]).frames()} == {tmp_path / "v2/images/day1"}
