@@ -38,7 +38,7 @@ def finished_run(scenes, tmp_path_factory):
     from helpers import train
 
     folder = tmp_path_factory.mktemp("runs") / "both-42"
-    train(scenes, folder, "--epochs", 4)
+    train(scenes, folder, "--epochs", 4, error_page=True)
     return folder
 
 

@@ -6,7 +6,7 @@ import io
 import json
 import subprocess
 import sys
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from unittest.mock import patch
 
@@ -62,8 +62,10 @@ def refusal(function, *args):
     return stop.value.code
 
 
-def train(data, out, *flags):
-    return call("train", *QUICK, "--data", data, "--out", out, *flags)
+def train(data, out, *flags, error_page=False):
+    """The error page's plots would take a third of so short a run."""
+    with nullcontext() if error_page else patch("select_checkpoint.explain"):
+        return call("train", *QUICK, "--data", data, "--out", out, *flags)
 
 
 def spawn(*args, cwd=ROOT):

@@ -367,7 +367,7 @@ def test_the_result_is_saved_before_any_picture_and_outlives_its_failure(scenes,
     monkeypatch.setattr("reporting.pictures.panel", draw)
     assert "test gap" in train(scenes, tmp_path, *FLAGS) and "the result was there" in capsys.readouterr().err
     monkeypatch.undo()
-    train(scenes, tmp_path, *FLAGS)  # the same command draws what is missing
+    train(scenes, tmp_path, *FLAGS, error_page=True)  # the same command draws what is missing
     assert (tmp_path / "detections.png").is_file() and "worst frames" in (tmp_path / "errors/errors.md").read_text()
 
 
