@@ -21,7 +21,7 @@ def test_a_stopped_study_saves_its_runs_with_no_signal_to_them(scenes, tmp_path,
 
     def stop_once_it_trains():
         deadline = time.monotonic() + 120
-        while not any(tmp_path.glob("*/log.jsonl")) and time.monotonic() < deadline:
+        while not any(log.stat().st_size for log in tmp_path.glob("*/log.jsonl")) and time.monotonic() < deadline:
             time.sleep(0.05)
         signal.raise_signal(signal.SIGINT)
 
