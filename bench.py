@@ -4,7 +4,7 @@
     python bench.py --only train_768 --batch-size 8 --repeats 5
     python bench.py --check > check.md    # test a GPU, and write a page for a bug report
 
-Each implementation that is timed is called a side. docs/speed.md describes the method.
+The sides are `baseline` (plain transformers), `compiled` (with torch.compile) and `ours`.
 """
 
 import json
@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 import torch
 import tyro
+import yaml
 
 from benchmark import detection, gpu_check, launches, measure, training, whole_run, workload
 from benchmark.workload import Case
@@ -37,7 +38,6 @@ CASES = {
     "detect_best_batch": Case("detect", 768, 8, best_batch=True),
 }
 NAMES = [*CASES, "frame_cache", "launches", "files_to_map"]
-SIDES = {"baseline": "transformers", "ours": "CrossVL", "compiled": "compiled transformers"}
 FOR_A_GPU = ("train_defaults", "detect_best_batch")  # a CPU runs them only by name
 
 
@@ -67,7 +67,7 @@ def run_case(name: str, options: Options, config: Config, folder: Path) -> dict[
         case = replace(case, batch=options.batch_size or (8 if on_gpu else case.batch))
     if case.best_batch and on_gpu:
         case = replace(case, batch=1024)
-    sides = list(SIDES)[: 3 if config.compile and case.task == "train" else 2]
+    sides = ["baseline", "ours"] + (["compiled"] if config.compile and case.task == "train" else [])
 
     if name == "files_to_map":
         pairs = options.pairs or (256 if on_gpu else 1)
@@ -101,15 +101,9 @@ def ratios_of(cases: dict[str, Any]) -> dict[str, float]:
     return ratios
 
 
-def as_text(name: str, figures: dict[str, Any], indent: str = "\n  ") -> str:
-    """The figures of a case follow its name, and those of each side get a line below it."""
-    text = f"{SIDES.get(name, name)}:"
-    for key, value in figures.items():
-        if isinstance(value, dict):
-            text += indent + as_text(key, value, indent + "  ")
-        else:
-            text += f"  {key} {value:.5g}"
-    return text
+def as_text(figures: dict[str, Any]) -> str:
+    rounded = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.4g}"))
+    return yaml.safe_dump(rounded, sort_keys=False, default_flow_style=None, width=200).rstrip()
 
 
 @one_line_errors()
@@ -135,19 +129,19 @@ def main() -> None:
         config = Config("baseline", model=f"{folder}/model", device=str(device), compile=compile)
         config.precision = options.precision
         workload.save_model(options.shape, config.model)
-        precision = str(compute_dtype(options.precision, device)).removeprefix("torch.")
-        result: dict[str, Any] = {"device": measure.device_name(device), "precision": precision}
+        dtype = str(compute_dtype(options.precision, device)).removeprefix("torch.")
+        about = {"device": measure.device_name(device), "precision": dtype, "shape": options.shape}
+        result: dict[str, Any] = about | {"cases": {}}
         show = say if options.json else print
-        show(f"This is for {result['device']}, {precision} and the {options.shape} shape.")
-        result |= {"shape": options.shape, "cases": {}}
+        show(as_text(about))
         for name in options.only or [name for name in NAMES if on_gpu or name not in FOR_A_GPU]:
             figures = run_case(name, options, config, Path(folder))
             (result["cases"] if "ours" in figures else result)[name] = figures
-            show(as_text(name, figures))
+            show(as_text({name: figures}))
 
     result["ratios"] = ratios_of(result["cases"])
     for name, ratio in result["ratios"].items():
-        show(f"{name} {ratio:.2f}x (above 1, CrossVL is the better)")
+        show(f"{name} {ratio:.2f}x (above 1, ours is better than the plain baseline)")
     if options.json:
         print(json.dumps(result))
 

@@ -34,14 +34,15 @@ from readers.augment import Augmentation, Variant
 from readers.cache_filler import CacheFiller
 from readers.checks import check_classes, check_leaks, check_pairs, check_splits, check_views
 from readers.classes import choose_classes
+from readers.export import write_dataset
 from readers.fingerprint import digests_in, fingerprint
 from readers.folders import read_folders
 from readers.frames import RULES, SPLITS, Dataset, Frame, by_view
 from readers.holdout import hold_out, hold_out_again
-from readers.images import FrameCache
+from readers.images import FrameCache, save_image
 from readers.tiling import with_tiles
 from readers.words import MAVREC_NAME, clip_of, fold, without_view_words
-from reporting import describe, export, pictures
+from reporting import describe, pictures
 from runtime.checkpoints import recorded_in
 from runtime.cli import Problem, one_line_errors, say
 from runtime.files import is_unused, refuse_to_overwrite
@@ -375,7 +376,7 @@ def draw_sample(dataset: Dataset, split: str, boxes_in: Callable[[Frame], Any], 
     """Draw a few pairs of a split, each frame with the `sv.Detections` that `boxes_in` gives."""
     frames = dataset.splits[split]
     shown = subset(frames, pictures.COLUMNS * len(by_view(frames)))
-    pictures.save(pictures.sheet(shown, boxes_in, dataset), path)
+    save_image(pictures.sheet(shown, boxes_in, dataset), path)
 
 
 @dataclass
@@ -411,7 +412,7 @@ def main() -> None:
         refuse_to_overwrite(options.sheet, dataset.files)
         draw_sample(dataset, next(iter(dataset.splits)), pictures.true_boxes, options.sheet)
     if options.export:
-        export.write_dataset(dataset, options.export)
+        write_dataset(dataset, options.export)
         say(f"exported to {options.export}")
     print(json.dumps(summary) if options.json else describe.as_text(summary))
 

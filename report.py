@@ -17,13 +17,13 @@ import torch
 import tyro
 from tyro.conf import Positional
 
-from data import BatchLoader, load_run_data
+from data import load_run_data
 from readers.coco_file import read_coco
+from readers.export import as_coco, shared_ids
 from readers.fingerprint import truth_of
 from readers.frames import by_view
 from reporting import routing_analysis, significance
 from reporting.experiments import Experiment
-from reporting.export import as_coco, shared_ids
 from reporting.lineup import Study
 from reporting.page import Page
 from reporting.results import Detectors
@@ -32,7 +32,7 @@ from runtime.cli import Problem, one_line_errors, say
 from runtime.files import read_json, read_text, write_json, write_text
 from runtime.parallel import use_device
 from runtime.run_folder import Run
-from select_checkpoint import group_by_experiment
+from select_checkpoint import analyse_routing, group_by_experiment
 
 HEADING = "# CrossVL report"
 
@@ -106,9 +106,7 @@ def add_study(
 
     def analysis_of(run: Run) -> dict[str, Any]:
         file = run.selected() / routing_analysis.FILE
-        if file.is_file():
-            return read_json(file)
-        return routing_analysis.analyse(run, dataset(), BatchLoader, device)
+        return read_json(file) if file.is_file() else analyse_routing(run, dataset(), device)
 
     comparisons = []
     for experiment in study.experiments:

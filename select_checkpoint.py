@@ -6,6 +6,7 @@ python select_checkpoint.py runs/both-42 runs/both-123 runs/both-789
 
 import gc
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import lru_cache
@@ -17,18 +18,20 @@ import torch
 import tyro
 from tyro.conf import Positional
 
-from config import defining_settings
+from config import Config, defining_settings
 from data import BatchLoader, draw_sample, load_run_data
-from decode import Detector
+from decode import Detector, Vocabulary
 from evaluate import PredictOptions, Scorer, detect_in_frames, evaluate, make_detector
 from model import CrossVL
 from readers.frames import Dataset, by_view
+from readers.images import FrameCache
 from reporting import explain, model_card, routing_analysis, terminal
 from reporting.errors import Matches
 from reporting.experiments import FIGURES, KINDS, Experiment, split_and_view, stored_predictions
 from runtime import checkpoints
-from runtime.cli import MAIN_PROCESS, Problem, one_line_errors, or_a_note, say
-from runtime.files import read_json
+from runtime.cli import MAIN_PROCESS, Problem, one_line_errors, or_a_note, progress, say
+from runtime.code_hash import CODE_HASH
+from runtime.files import read_json, write_json
 from runtime.parallel import barrier, broadcast, use_device
 from runtime.run_folder import Run
 
@@ -121,7 +124,7 @@ def describe_run(run: Run, dataset: Dataset, device: torch.device) -> None:
     epoch = read_json(run.result_file)["epoch"]
     if any("routing" in line for line in run.read_log()):
         with or_a_note("the routing analysis"):
-            routing_analysis.analyse(run, dataset, BatchLoader, device)
+            analyse_routing(run, dataset, device)
 
     with or_a_note("drawing the pictures"):
         matches = []
@@ -136,6 +139,22 @@ def describe_run(run: Run, dataset: Dataset, device: torch.device) -> None:
         title = f"{dataset.label} epoch {epoch}, {split_and_view('val', matches[0].frames[0].view)}"
         explain.write_page(run.folder / "errors", title, matches)
         draw_sample(dataset, split, lambda frame: found[id(frame)], last_picture)
+
+
+def analyse_routing(run: Run, dataset: Dataset, device: torch.device) -> dict[str, Any]:
+    """On validation. It is stored with the run, unless the code has changed since training."""
+    net = CrossVL.load(run.folder, device)
+    config, frames = Config.of_checkpoint(run.config()["settings"]), dataset.splits["val"]
+    vocabulary = Vocabulary(net.processor.tokenizer, dataset.classes)
+    loader = BatchLoader(frames, vocabulary, config, FrameCache(config.image_size, config.cache))
+    batches = progress(loader.batches(range(len(frames)), config.batch_size), "routing")
+    result = routing_analysis.measure(net.cpa, frames, (net(each.to(device)) for each in batches))
+    if math.isnan(result["as trained"]["aligned_spread"]):  # as are layers that a checkpoint lacks
+        raise Problem(f"{run.folder}: its CPA has different layers from those in cpa.py")
+    if not run.config()["code_hash"].endswith(CODE_HASH):
+        return result | {"other_code": True}
+    write_json(run.selected() / routing_analysis.FILE, result, indent=None)
+    return result
 
 
 def group_by_experiment(runs: Sequence[Run]) -> list[list[Run]]:

@@ -49,7 +49,7 @@ def time_run(config: Config, folder: Path, size: int, pairs: int, epochs: int) -
     command += ["--model", config.model, "--out", folder / "run", "--image-size", str(size)]
     command += ["--epochs", str(epochs), "--device", config.device]
     command += ["--precision", config.precision]
-    if config.compile != (config.device.startswith("cuda")):  # else train.py's own default
+    if config.compile != config.device.startswith("cuda"):  # else train.py's own default
         command.append("--compile" if config.compile else "--no-compile")
     env = os.environ | {"CROSSVL_CACHE": str(folder / "cache")}
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -104,6 +105,14 @@ def decode_frame(frame: Frame) -> Image.Image:
         image.load()
         upright = ImageOps.exif_transpose(image) if frame.apply_exif else image
         return crop(to_rgb(upright), frame.crop)  # so a 16-bit frame's tiles share one stretch
+
+
+def save_image(picture: Image.Image, path: Path, **options: Any) -> None:
+    image_format = Image.registered_extensions().get(path.suffix.lower())
+    if image_format not in Image.SAVE:
+        raise Problem(f"{path}: a picture's name must end in .png, .jpg or the like")
+    with atomic_write(path) as scratch:
+        picture.save(scratch, image_format, quality=92, **options)
 
 
 @dataclass

@@ -14,6 +14,7 @@ import numpy as np
 import supervision as sv
 from PIL import Image
 
+from readers.images import save_image
 from readers.media import Media
 from reporting import pictures
 from reporting.export import Export
@@ -65,7 +66,7 @@ class Writer:
                 if image and self.export:
                     self.export.add(name, image, found, self.media.root / name)
                 if image and self.pictures:
-                    pictures.save(draw(image, found, record), self.out / name)
+                    save_image(draw(image, found, record), self.out / name)
             except Problem as problem:
                 self.media.failures.append(str(problem))
             return record

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import supervision as sv
 
-from readers.images import inspect
+from readers.images import inspect, save_image
 from reporting import pictures
 from reporting.errors import Matches
 
@@ -61,4 +61,4 @@ def save(models: Mapping[str, Matches], numbers: Sequence[int], least: float, pa
             row.append(pictures.panel(frame, boxes, name, window))
         rows.append(row)
     for suffix in (".png", ".pdf"):
-        pictures.save(pictures.grid(rows, COLOURS), path.with_suffix(suffix))
+        save_image(pictures.grid(rows, COLOURS), path.with_suffix(suffix))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,6 @@ from PIL import Image, ImageDraw
 from readers.frames import Dataset, Frame
 from readers.images import decode_frame
 from reporting.fonts import drawable, load_font
-from runtime.cli import Problem
-from runtime.files import atomic_write
 
 PANEL = 360  # pixels across
 COLUMNS = 4  # panels across a sheet
@@ -112,11 +109,3 @@ def sheet(frames: Sequence[Frame], boxes_in: Callable[..., Any], dataset: Datase
         title = f"{dataset.label} {view} {frame.path.name[-28:]}"
         rows.setdefault(frame.view, []).append(panel(frame, boxes, title))
     return grid([rows[view] for view in sorted(rows, reverse=True)], dict(sorted(key.items())))
-
-
-def save(picture: Image.Image, path: Path, **options: Any) -> None:
-    image_format = Image.registered_extensions().get(path.suffix.lower())
-    if image_format not in Image.SAVE:
-        raise Problem(f"{path}: a picture's name must end in .png, .jpg or the like")
-    with atomic_write(path) as scratch:
-        picture.save(scratch, image_format, quality=92, **options)

@@ -5,23 +5,14 @@ object count without looking at the image. So each figure is taken twice: as tra
 those statistics held at their mean.
 """
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from config import Config
 from decode.fast_path import standing_in
-from decode.vocabulary import Vocabulary
-from model import CrossVL
-from readers.frames import Dataset, Frame
-from readers.images import FrameCache
-from runtime.cli import Problem, progress
-from runtime.code_hash import CODE_HASH
-from runtime.files import write_json
-from runtime.run_folder import Run
+from readers.frames import Frame
 
 FILE = "scores/routing.json"  # in the selected epoch
 TEXTS = {"as trained": "as trained", "text held": "controlling for the text"}  # key -> heading
@@ -57,29 +48,6 @@ def measure(cpa: Any, frames: Sequence[Frame], passes: Iterable[object]) -> dict
             "weights": out["weights"].tolist(),
             "aligned_spread": out["aligned"].std(0, correction=0).mean().item(),
         }
-    return result
-
-
-def analyse(
-    run: Run, dataset: Dataset, batch_loader: Callable[..., Any], device: torch.device
-) -> dict[str, Any]:
-    """Measure a run's routing on validation. `batch_loader` is data.py's BatchLoader. The result is
-    stored with the run, or else marked if the code has changed, which may route differently."""
-    config = Config.of_checkpoint(run.config()["settings"])
-    net = CrossVL.load(run.folder, device)
-    frames = dataset.splits["val"]
-    vocabulary = Vocabulary(net.processor.tokenizer, dataset.classes)
-    loader = batch_loader(frames, vocabulary, config, FrameCache(config.image_size, config.cache))
-    batches = loader.batches(range(len(frames)), config.batch_size)
-    batches = progress(batches, "routing", total=math.ceil(len(frames) / config.batch_size))
-
-    result = measure(net.cpa, frames, (net(batch.to(device)) for batch in batches))
-    if math.isnan(result["as trained"]["aligned_spread"]):  # as are layers that a checkpoint lacks
-        raise Problem(f"{run.folder}: its CPA has different layers from those in cpa.py")
-    if run.config()["code_hash"].endswith(CODE_HASH):
-        write_json(run.selected() / FILE, result, indent=None)
-    else:
-        result["other_code"] = True
     return result
 
 

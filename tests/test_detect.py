@@ -23,7 +23,7 @@ from evaluate import PredictOptions, make_detector
 from model import CrossVL
 from readers.fingerprint import fingerprint
 from readers.media import Media
-from reporting import pictures
+from reporting import annotated, pictures
 
 
 @pytest.fixture(scope="module")
@@ -80,8 +80,8 @@ def test_odd_names_and_ctrl_c_lose_no_boxes(run, scenes, tmp_path, monkeypatch):
         shutil.copy(scenes / "test/aerial/test_00000.png", tmp_path / "in" / name)
     assert sorted(record["file"] for record in detect(run, tmp_path / "in", tmp_path / "all")) == names
 
-    real = pictures.save
-    monkeypatch.setattr(pictures, "save", lambda *args: (real(*args), signal.raise_signal(signal.SIGINT)))
+    real = annotated.save_image
+    monkeypatch.setattr(annotated, "save_image", lambda *args: (real(*args), signal.raise_signal(signal.SIGINT)))
     with pytest.raises(SystemExit, match="1"):
         detect(run, tmp_path / "in", tmp_path / "some", "--workers", 0)
     assert len(json.loads((tmp_path / "some/detections.json").read_bytes())) == 1

@@ -13,11 +13,12 @@ from helpers import ROOT, call, save_image
 from safetensors.torch import load_file
 
 from config import read_config, run_path
-from data import BatchLoader, load_dataset, load_run_data, trained_on
+from data import load_dataset, load_run_data, trained_on
 from decode import Detector
 from model import CrossVL
 from reporting import routing_analysis
 from runtime.run_folder import Run
+from select_checkpoint import analyse_routing
 
 FLAGS = "--image-size 32 --max-length 32 --epochs 50 --batch-size 4"
 FLAGS += " --accumulation 1 --lr 0.01 --keep 1 --watch 2"
@@ -140,7 +141,7 @@ def test_format_2_is_reported_on_and_its_cpa_loads(store_2):
     assert float(row["test mAP"]) == run.result()["test"]["aerial"]["paper"]["mAP"] > 50
     assert "Left out" not in (store_2 / "finished/report.md").read_text("utf-8")
 
-    measured = routing_analysis.analyse(run, load_run_data(run), BatchLoader, torch.device("cpu"))
+    measured = analyse_routing(run, load_run_data(run), torch.device("cpu"))
     for text in routing_analysis.TEXTS:
         np.testing.assert_allclose(measured[text]["complexity"], stored[text]["complexity"], atol=1e-5)
     single = store_2 / "others/single-path"

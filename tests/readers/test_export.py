@@ -9,9 +9,9 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 from data import find_pairs, load_dataset
+from readers import export
 from readers.fingerprint import truth_of
 from readers.images import decode_frame
-from reporting import export
 from reporting.experiments import stored_predictions
 from runtime.run_folder import Run
 
