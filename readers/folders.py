@@ -108,6 +108,10 @@ def read_tree(dataset: Dataset, tree: Tree, view: str | None) -> list[Annotation
     for annotations in sources:
         if not tree.is_export:  # an export's folder may have any name, such as `test`
             annotations.split = annotations.split or split_of_root(tree.root)
+        by_name = [view_of(frame.path.name) for frame in annotations.frames]
+        if tree.rules > 2 and set(by_name) == {"aerial", "ground"}:  # both views in one folder
+            for frame, its_view in zip(annotations.frames, by_name, strict=True):
+                frame.view = frame.view or str(its_view)
         # If only some of a file's images have a view word, it is a class's name, such as `drone`.
         all_have_views = all(frame.view for frame in annotations.frames)
         for frame in annotations.frames:

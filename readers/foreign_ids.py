@@ -21,8 +21,9 @@ MIN_MATCHES = 20  # fewer matched boxes cannot show that the classes are numbere
 USE_NAMES = "give each class's name as its category_id"
 
 
-def class_labels(ids: Sequence[Any], labels: Labels) -> np.ndarray:
-    """Each box's `category_id`, which is a class's id or name -> its label, or -1."""
+def class_labels(ids: Sequence[Any], labels: Labels, present: set[int]) -> np.ndarray:
+    """Each box's `category_id`, which is a class's id or name -> its label, or -1. The labels that
+    are `present` have true boxes, and if one is never predicted, an unknown number may mean it."""
     exact = {name: label for label, name in enumerate(labels.categories)}
     if set(ids) <= exact.keys():  # so that a class named "1" is not taken for the id 1
         return np.array([exact[given] for given in ids], dtype=int)
@@ -39,8 +40,8 @@ def class_labels(ids: Sequence[Any], labels: Labels) -> np.ndarray:
     unknown_numbers = [given for given in unknown if isinstance(plain_id(given), int)]
     left_out = int((classes < 0).sum())
     # Some of another data set's numbers match ours by chance, so count the distinct ones too.
-    never_predicted = len(exact) - len(set(label_of.values()) - {-1})
-    stand_for_ours = 2 <= len(unknown_numbers) <= never_predicted
+    is_one_unused = not present <= set(label_of.values())
+    stand_for_ours = unknown_numbers and is_one_unused and 10 * left_out > len(ids)
     if 2 * left_out > len(ids) or 2 * len(unknown_numbers) > len(label_of) or stand_for_ours:
         ours = first_few([f"{id} {name}" for name, id in labels.categories.items()])
         cause = f"its categories are mostly not the data's: {first_few(unknown)}"

@@ -67,7 +67,8 @@ def read_any_predictions(
             raise ValueError("expected a list of {image_id, category_id, bbox, score}")
         class_ids = [entry["category_id"] for entry in entries]
         class_ids = [names.get(plain_id(given), given) for given in class_ids]
-        classes = foreign_ids.class_labels(class_ids, labels)
+        present = {label for frame in frames for label in frame.labels.tolist()}
+        classes = foreign_ids.class_labels(class_ids, labels, present)
         image_ids = [entry["image_id"] for entry in entries]
 
         readings = {}

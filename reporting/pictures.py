@@ -41,7 +41,7 @@ def write(image: Image.Image, text: str, corner: Any, size: int, fill: Any, take
 
 def annotate(image: Image.Image, boxes: Sequence[Box], most_names: float = math.inf) -> Image.Image:
     """Draw onto the image itself, since supervision's annotators would hold several copies of a
-    large photo. A name goes above its box or else below, where it hides no name or small box."""
+    large photo. A name goes at its box's top or bottom, where it hides no name or small box."""
     scale = max(1, max(image.size) / 1000)
     size, taken = round(11 * scale), []
     for corners, _, colour in boxes:
@@ -51,8 +51,8 @@ def annotate(image: Image.Image, boxes: Sequence[Box], most_names: float = math.
     limit = len(taken) + most_names
     for corners, name, colour in boxes:
         left, top, _, bottom = corners.tolist()
-        for corner in ((left, top), (left, bottom + size + 4)):
-            patch = len(taken) < limit and write(image, name, corner, size, colour, taken)
+        for y in (top, bottom + size + 4, top + size + 4, bottom):
+            patch = len(taken) < limit and write(image, name, (left, y), size, colour, taken)
             if patch:
                 taken.append(patch)
                 break

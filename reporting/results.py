@@ -50,11 +50,11 @@ def gap(study: Study, experiment: Experiment) -> Row:
 def scored(study: Study, detectors: Detectors) -> list[Row]:
     """Other detectors follow the runs. detr-val.json and detr-test.json share a row."""
     theirs: dict[str, Row] = {}
-    for stem, result in sorted(detectors.items()):
+    for stem, result in detectors.items():
         split = study.split_of.get((result["truth"], result["labels"]))
         if split:
             name = re.sub(r"[-_. ](val|test)$", "", stem)
-            name = stem if f"{split} mAP" in theirs.get(name, {}) else name
+            name = f"{stem}.json" if f"{split} mAP" in theirs.get(name, {}) else name
             row = theirs.setdefault(name, {"": name})
             row |= {f"{split} {key}": result["scored"][key] for key in SCORED}
     return [means(study, each, SCORED, "scored") for each in study.experiments] + [*theirs.values()]

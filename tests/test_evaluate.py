@@ -354,9 +354,10 @@ def test_categories_that_are_not_the_datas_are_refused(tmp_path, categories, cau
 
 def test_cocos_own_numbers_for_vehicles_are_refused_though_half_of_them_are_ours():
     labels = Labels([{"id": number, "name": name} for number, name in enumerate("abcde", 1)])
-    with pytest.raises(ValueError, match="not the data's"):
-        class_labels([3] * 9 + [4, 6, 8], labels)
-    assert class_labels([1, 2, 3, 4, 5, 6, 8], labels).tolist() == [0, 1, 2, 3, 4, -1, -1]
+    for others in ([], [1], [1, 2], [1, 7]):
+        with pytest.raises(ValueError, match="not the data's"):
+            class_labels([3] * 9 + [4, 6, 8, *others], labels, set(range(5)))
+    assert class_labels([1, 2, 3, 4, 6, 8], labels, set(range(4))).tolist() == [0, 1, 2, 3, -1, -1]
 
 
 def test_boxes_may_be_in_the_declared_size_or_in_the_files(tmp_path):

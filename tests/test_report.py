@@ -145,7 +145,7 @@ def test_a_study_runs_reports_and_takes_another_detector(scenes, tmp_path):
     shutil.copy(tmp_path / "oracle-test.json", tmp_path / "oracle.json")
     call("report", tmp_path)
     scored = rows_of(tmp_path / "report/scored.csv")
-    assert float(scored["oracle"]["test mAP"]) == pytest.approx(100) and list(scored)[2:] == ["oracle", "oracle-test"]
+    assert float(scored["oracle"]["test mAP"]) == pytest.approx(100) and list(scored)[2:] == ["oracle", "oracle.json"]
     assert list(rows_of(tmp_path / "report/2-detectors.csv")) == ["both", "zero-shot", "stray"]
 
 

@@ -7,7 +7,7 @@ import pstats
 import pytest
 from helpers import BOXES, call, coco_of, contents, refusal, save_image, save_json, write_split
 
-from data import load_dataset
+from data import find_pairs, load_dataset
 
 YOLO = "0 0.25 0.25 0.25 0.25\n1 0.375 0.25 0.25 0.25\n"
 VOC = "".join(
@@ -315,3 +315,10 @@ def test_a_copys_lists_do_not_lead_to_the_clips_that_only_the_original_has(tmp_p
     (tmp_path / "v2/train.txt").write_text("\n".join(map(str, tmp_path.glob("v1/images/*/*.jpg"))))
     (tmp_path / "v2/data.yaml").write_text("train: train.txt\nnames: [car, person]")
     assert {f.path.parent for f in load_dataset([tmp_path / "v2/data.yaml"]).frames()} == {tmp_path / "v2/images/day1"}
+
+
+@pytest.mark.parametrize("words, views", [(["ground", "drone"], {"ground", "aerial"}), (["bird", "drone"], {"main"})])
+def test_file_names_give_the_views_if_they_name_both(tmp_path, words, views):
+    write(tmp_path, "train", "train", [f"{word}_{number}" for word in words for number in range(2)])
+    frames = load_dataset([tmp_path]).frames()
+    assert {frame.view for frame in frames} == views and len(find_pairs(frames)) == 2 * (len(views) - 1)
