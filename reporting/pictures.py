@@ -31,7 +31,8 @@ def write(image: Image.Image, text: str, corner: Any, size: int, fill: Any, take
     text, file = drawable(text)
     font, pen = load_font(file, size), ImageDraw.Draw(image)
     width, height = font.getlength(text) + 2, size + 3
-    x, y = max(0, min(corner[0], image.width - width)), max(0, corner[1] - height)
+    x = max(0, min(corner[0], image.width - width))
+    y = max(0, min(corner[1], image.height) - height)
     if any(x < x2 and x1 < x + width and y < y2 and y1 < y + height for x1, y1, x2, y2 in taken):
         return None
     pen.rectangle([x, y, x + width, y + height], fill)

@@ -5,7 +5,7 @@ from helpers import frame_with, random_boxes
 from PIL import Image
 
 from evaluate import coco_map
-from reporting import bootstrap, comparison
+from reporting import bootstrap, comparison, pictures
 from reporting.errors import Matches
 from reporting.explain import ERRORS
 
@@ -143,3 +143,9 @@ def test_a_crowded_frame_is_zoomed_in_where_its_errors_are(tmp_path):
 def test_with_no_correct_box_the_best_threshold_hides_none():
     wrong = found([square(50)] * 2, [1, 1], [0.5, 0.9])
     assert Matches([frame_with([square(50)], [0])], [wrong], CLASSES).best_threshold() == 0.5
+
+
+def test_a_box_that_fills_the_frame_has_room_for_two_names():
+    boxes = [(np.array([0, 0, 99, 99]), "car", colour) for colour in ("yellow", "red")]
+    picture = pictures.annotate(Image.new("RGB", (100, 100)), boxes)
+    assert (picture.getpixel((4, 2)), picture.getpixel((4, 88))) == ((255, 255, 0), (255, 0, 0))
