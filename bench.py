@@ -136,7 +136,10 @@ def main() -> None:
         show(as_text(about))
         for name in options.only or [name for name in NAMES if on_gpu or name not in FOR_A_GPU]:
             figures = run_case(name, options, config, Path(folder))
-            (result["cases"] if "ours" in figures else result)[name] = figures
+            if "ours" in figures:  # it compares sides
+                result["cases"][name] = figures
+            else:
+                result[name] = figures
             show(as_text({name: figures}))
 
     result["ratios"] = ratios_of(result["cases"])

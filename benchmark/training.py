@@ -67,10 +67,11 @@ def cpa_seconds(net: CrossVL, batch: Batch) -> float:
     shape = len(batch.lengths), net.processor.num_image_tokens, width
     visual = torch.randn(shape, device=device, requires_grad=True)
     text = torch.randn(*batch.mask.shape, width, device=device, requires_grad=True)
+    mask = batch.mask.to(device)
 
     def step() -> None:
         with autocast(device, net.config.precision):
-            out = net.cpa(visual, text, batch.mask.to(device))
+            out = net.cpa(visual, text, mask)
         (out["align"] + out["entropy"]).mean().backward()
         optimizer.step()
 

@@ -9,3 +9,15 @@ from .grammar import Grammar, greedy_settings
 from .loading import load_florence, recorded_settings
 from .pixels import normalize
 from .vocabulary import BINS, Output, Vocabulary
+
+__all__ = [
+    "BINS",
+    "Detector",
+    "Grammar",
+    "Output",
+    "Vocabulary",
+    "greedy_settings",
+    "load_florence",
+    "normalize",
+    "recorded_settings",
+]

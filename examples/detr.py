@@ -181,7 +181,8 @@ def main() -> None:
     print(f"selected epoch {result['epoch']}, which is saved in {out}")
     print(terminal.score_table(experiments.by_split_and_view(result)))
 
-    data.draw_sample(dataset, split, partial(net.detect, threshold=0.5), out / "detections.png")
+    held_out = list(dataset.scored_views())[-1]
+    data.draw_sample(dataset, held_out, partial(net.detect, threshold=0.5), out / "detections.png")
     frames = dataset.splits["val"]
     matches = Matches(frames, list(map(net.detect, frames)), dataset.classes)
     explain.write_page(out / "errors", f"{dataset.label} {out.name}, val", [matches])

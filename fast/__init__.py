@@ -5,3 +5,5 @@ They are put in place from outside, so nothing here is needed to read or change 
 
 from fast.detection import FastDetector
 from fast.training import speed_up_training
+
+__all__ = ["FastDetector", "speed_up_training"]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from scipy.cluster.hierarchy import DisjointSet
 
 from readers.frames import Frame, by_view
-from readers.words import clip_of, without_view_words
+from readers.words import WORD, clip_of, without_view_words
 
 ROBOFLOW_SUFFIX = re.compile(r"(_[a-z]+)?\.rf\.\w+$")
 # What Label Studio, Roboflow and Augmentor put before and after a name.
@@ -92,7 +92,7 @@ def photo_names(frames: Sequence[Frame]) -> list[tuple[str, ...]]:
 
 
 def words_of(name: str) -> tuple[str, ...]:
-    return tuple(re.findall(r"[^\W_]+", name))
+    return tuple(WORD.findall(name))
 
 
 def with_copies(photos: Sequence[list[Frame]]) -> list[list[Frame]]:

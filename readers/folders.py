@@ -181,11 +181,13 @@ def is_better(later: list[Annotations], best: list[Annotations]) -> bool:
 
 def divide(annotations: Annotations) -> list[Annotations]:
     """A file with no split of its own may hold several, if every image's folder names one."""
+    if annotations.split:
+        return [annotations]
     frames_of = defaultdict(list)
     for frame in annotations.frames:
         folders = [re.sub("(?<=[a-z])(?=[A-Z])", " ", folder) for folder in frame.parts[:-1]]
         frames_of[split_of(*filter(is_split_name, folders))].append(frame)
-    if annotations.split or None in frames_of or "train" not in frames_of or len(frames_of) < 2:
+    if None in frames_of or "train" not in frames_of or len(frames_of) < 2:
         return [annotations]
     return [replace(annotations, frames=its, split=split) for split, its in frames_of.items()]
 

@@ -1,6 +1,5 @@
 """What YOLO, Pascal VOC and VisDrone share: a label file for each image, with the same stem."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
@@ -11,7 +10,7 @@ from readers.declarations import Declaration, Names, Splits, key_of
 from readers.finder import Key, Parts, nearest
 from readers.frames import MAX_BOXES, Annotations
 from readers.layout import IMAGE_SUFFIXES, Tree
-from readers.words import FILLER_WORDS, differ_in_number, split_of, view_of
+from readers.words import FILLER_WORDS, WORD, differ_in_number, split_of, view_of
 from runtime.cli import Problem, first_few
 
 MANY = 20  # images with one stem, as when every clip counts its frames from 1
@@ -80,6 +79,8 @@ def by_image(tree: Tree, files: Sequence[Parts]) -> dict[Key, Parts]:
     images = set(map(key_of, tree.ending(*IMAGE_SUFFIXES)))
     taken = {key[:-1] for key in images.intersection(map(key_of, tree.ending(".txt", ".xml")))}
     free = [key for key in labels if key[:-1] not in taken]
+    if not free:
+        return labels
     with_word = defaultdict(list)  # by stem, and a word of the folder or ""
     for image in sorted(images):
         for word in ["", *words_of(image)]:
@@ -115,7 +116,7 @@ def by_image(tree: Tree, files: Sequence[Parts]) -> dict[Key, Parts]:
 
 
 def words_of(key: Key) -> frozenset[str]:
-    return frozenset(re.findall(r"[^\W_]+", " ".join(key[:-1]))) - FILLER_WORDS
+    return frozenset(WORD.findall(" ".join(key[:-1]))) - FILLER_WORDS
 
 
 def most_similar(key: Key, others: list[Key]) -> list[Key]:

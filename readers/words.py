@@ -21,6 +21,7 @@ VIEW_WORDS = {
 FILLER_WORDS = {"images", "frames", "img", "imgs", "rgb"}
 # Other words that a split's conventional name may contain, as in instances_val2017.json.
 PLAIN_WORDS = {"instances", "annotations", "labels", "coco", "set", "json", *FILLER_WORDS}
+WORD = re.compile(r"[^\W_]+")  # letters and digits, in any script
 # As in scene_5_Harbour_30Sec_droneView_5_000123.PNG
 MAVREC_NAME = re.compile(r"scene_(?P<scene>\d+)_(?P<clip>.+)_(?P<frame>\d{6})\.\w+$", re.IGNORECASE)
 
@@ -99,7 +100,7 @@ def split_of_root(root: Path) -> str | None:
 def clip_of(*folders: str) -> str:
     """The innermost folder name that is more than a view or `images`, without its view word."""
     for folder in reversed(folders):
-        words = re.findall(r"[^\W_]+", fold(folder))
+        words = WORD.findall(fold(folder))
         words = [word for word in words if word not in VIEW_WORDS and word not in FILLER_WORDS]
         if words:
             return " ".join(words)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import supervision as sv
 
-from readers.images import inspect, save_image
+from readers.images import decode_frame, inspect, save_image
 from reporting import pictures
 from reporting.errors import Matches
 
@@ -45,6 +45,7 @@ def save(models: Mapping[str, Matches], numbers: Sequence[int], least: float, pa
         frame, true = first.frames[number], first.true[first.true["frame"] == number]
         if not frame.digest:  # it came with a predictions file
             inspect(frame)
+        image = decode_frame(frame)
         panels = {name: by_meaning(each, number, least) for name, each in models.items()}
         title, window = frame.name[-30:], None
         if len(true) > pictures.MOST_NAMES:  # zoom in on one model's errors, but favour no model
@@ -58,7 +59,8 @@ def save(models: Mapping[str, Matches], numbers: Sequence[int], least: float, pa
             for meaning, group in groups.items():
                 names = [first.classes[label] for label in group["label"]]
                 boxes += zip(sv.xywh_to_xyxy(group["bbox"]), names, repeat(COLOURS[meaning]))
-            row.append(pictures.panel(frame, boxes, name, window))
+            row.append(pictures.panel(frame, image, boxes, name, window))
         rows.append(row)
+    picture = pictures.grid(rows, COLOURS)
     for suffix in (".png", ".pdf"):
-        save_image(pictures.grid(rows, COLOURS), path.with_suffix(suffix))
+        save_image(picture, path.with_suffix(suffix))

@@ -45,11 +45,12 @@ class Export:
         """Without `classes`, the classes are the names that the model wrote."""
         names = {file: each.data.get("class_name", []) for file, (each, _) in self.found.items()}
         classes = list(classes or sorted(map(str, set().union(*names.values()))))
+        label_of = {name: label for label, name in enumerate(classes)}
         frames = []
         for number, file in enumerate(sorted(self.found), start=1):
             found, size = self.found[file]
             boxes = found.xyxy.astype(float).round(2)
-            labels = np.array([classes.index(name) for name in names[file]], dtype=int)
+            labels = np.array([label_of[name] for name in names[file]], dtype=int)
             crowd = np.zeros(len(boxes), dtype=bool)
             frame = Frame(number, file, size, boxes, labels, box_areas(boxes), crowd)
             frame.parts, frame.file_size = (file,), size

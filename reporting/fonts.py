@@ -14,7 +14,8 @@ load_font = cache(ImageFont.truetype)
 @cache
 def font_file(letters: frozenset[str]) -> str | None:
     """Find a font with all these letters: matplotlib's DejaVu Sans, or else one of the system's."""
-    files = sorted(font_manager.findSystemFonts(), key=lambda file: ("Regular" not in file, file))
+    system = font_manager.findSystemFonts() if letters else []  # ASCII needs no search
+    files = sorted(system, key=lambda file: ("Regular" not in file, file))
     for file in [str(font_manager.findfont("DejaVu Sans")), *files]:
         with suppress(OSError, RuntimeError):  # not every file of a system's can be read
             font = font_manager.get_font(file)

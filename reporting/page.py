@@ -147,9 +147,10 @@ class Page:
         for experiment in [study.shown[0], *study.shown[1:][-2:]]:  # forks come last
             found = stored_predictions(experiment.checkpoints[0], dataset, split, study.view)
             title = f"{study.label} {study.names[experiment]}, seed {experiment.seeds[0]}"
-            models[title] = Matches(frames, found, dataset.classes)
+            shown = [frames[number] for number in busiest], [found[number] for number in busiest]
+            models[title] = Matches(*shown, dataset.classes)
         caption = f"### Detections\n\nThese are the {split} frames with the most objects."
-        comparison.save(models, busiest, 0, self.picture("detections", caption))
+        comparison.save(models, range(len(busiest)), 0, self.picture("detections", caption))
 
     def add_detectors_alone(self, detectors: Detectors, studies: Sequence[Study]) -> None:
         """Add a table for each other set of true boxes on which other detectors were scored."""

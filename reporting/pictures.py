@@ -60,12 +60,13 @@ def annotate(image: Image.Image, boxes: Sequence[Box], most_names: float = math.
     return image
 
 
-def panel(frame: Frame, boxes: Sequence[Box], title: str, window: Any = None) -> Image.Image:
-    """A frame, or the part of it inside `window`, with its boxes and a title."""
+def panel(
+    frame: Frame, image: Image.Image, boxes: Sequence[Box], title: str, window: Any = None
+) -> Image.Image:
+    """A frame's image, or the part of it inside `window`, with its boxes and a title."""
     near, far = np.reshape([0, 0, *frame.size] if window is None else window, (2, 2))
     zoom = PANEL / (far - near).max()
     size = np.ceil(zoom * (far - near)).astype(int)
-    image = decode_frame(frame)
     image = image.crop(tuple(np.ravel([near, far] * np.divide(image.size, frame.size))))
     shown = []
     for corners, name, colour in boxes:
@@ -108,5 +109,5 @@ def sheet(frames: Sequence[Frame], boxes_in: Callable[..., Any], dataset: Datase
         key |= {name: colour for _, name, colour in boxes}
         view = "" if frame.view == "main" else f"{frame.view}:"
         title = f"{dataset.label} {view} {frame.path.name[-28:]}"
-        rows.setdefault(frame.view, []).append(panel(frame, boxes, title))
+        rows.setdefault(frame.view, []).append(panel(frame, decode_frame(frame), boxes, title))
     return grid([rows[view] for view in sorted(rows, reverse=True)], dict(sorted(key.items())))

@@ -69,8 +69,9 @@ def as_csv(rows: Sequence[Row], label: str) -> str:
             deviations = [getattr(row.get(heading), "std", None) for row in rows]
             columns.append([f"{heading} std", *deviations])
     out = io.StringIO()
+    writer = csv.writer(out, lineterminator="\n")
     for line in zip(*columns, strict=True):
-        csv.writer(out, lineterminator="\n").writerow(map(escape_formula, line))
+        writer.writerow(map(escape_formula, line))
     return out.getvalue()
 
 
