@@ -12,6 +12,8 @@ from readers.words import clip_of, differ_in_number, fold, is_split_name, split_
 Parts = tuple[str, ...]  # a path below the data's root
 Key = tuple[str, ...]  # the same path, normalized for comparing
 
+MANY = 20  # images with one name, as when every clip counts its frames from 1
+
 
 def split_path(written: str) -> Parts:
     pieces = written.replace("\\", "/").split("/")
@@ -43,12 +45,15 @@ class Finder:
     def __init__(self, files: Iterable[tuple[Key, Parts]], rules: int) -> None:
         self.rules = rules
         self.by_tail: dict[Key, list[Parts]] = defaultdict(list)  # a/b.png is also under b.png
+        self.by_clip: dict[Key, list[Parts]] = defaultdict(list)  # a/b/c.png is under (a, c.png)
         self.folders: set[str] = set()
         self.claimed: set[tuple[str, str]] = set()  # (clip, stem) of each written path
         for key, parts in sorted(files, key=lambda file: file[1]):
             self.folders.update(key[-2:-1])
             for start in range(len(key)):
                 self.by_tail[key[start:]].append(parts)
+            for clip in set(map(clip_of, key[:-1])):
+                self.by_clip[clip, key[-1]].append(parts)
 
     def claim(self, paths: Iterable[Parts]) -> None:
         """Call this with all written paths first, so that none gets a file that another names."""
@@ -60,13 +65,19 @@ class Finder:
     ) -> list[Parts]:
         """The files that match the longest end of a path `written` in the file `source`, and of
         those the ones whose folder is nearest to `near`."""
+
+        def may_be_meant(file: Parts) -> bool:
+            if len(key) > 1 and key[-2] in self.folders and key[-2] not in map(fold, file):
+                return False  # its folder exists, so look only there
+            return allowed(file) and not self.in_other_clip(file, written, source)
+
         for start in range(len(key)):
             for files in around(self.by_tail.get(key[start:], []), near):
-                files = list(filter(allowed, files))
-                if len(key) > 1 and key[-2] in self.folders:  # it exists, so look only there
-                    files = [file for file in files if key[-2] in map(fold, file)]
-                if self.rules > 2:
-                    files = [f for f in files if not self.in_other_clip(f, written, source)]
+                in_other_clips = (self.in_other_clip(file, written, source) for file in files[:3])
+                if len(files) > MANY and all(in_other_clips):  # so only its own clip can hold it
+                    files = self.by_clip.get((clip_of(*key[:start]), key[-1]), [])
+                    return list(filter(may_be_meant, files))
+                files = list(filter(may_be_meant, files))
                 if files:
                     return files
         return []
@@ -74,6 +85,8 @@ class Finder:
     def in_other_clip(self, file: Parts, written: Parts, source: Parts) -> bool:
         """Whether `file` only has the same name. A folder on another machine can be ignored, but
         day2/1.jpg is never day1/1.jpg."""
+        if self.rules < 3:
+            return False
         shared = 1 + shared_depth(file[-2::-1], written[-2::-1])
         ours, theirs = file[:-shared], written[:-shared]  # without their common end
         clip, their_clip = clip_of(*ours[shared_depth(file, source) :]), clip_of(*theirs)

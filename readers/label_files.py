@@ -7,13 +7,11 @@ from readers.checks import reading
 from readers.coco import attach
 from readers.coco_file import Image, read_coco, to_coco
 from readers.declarations import Declaration, Names, Splits, key_of
-from readers.finder import Key, Parts, nearest
+from readers.finder import MANY, Key, Parts, nearest
 from readers.frames import MAX_BOXES, Annotations
 from readers.layout import IMAGE_SUFFIXES, Tree
 from readers.words import FILLER_WORDS, WORD, differ_in_number, split_of, view_of
 from runtime.cli import Problem, first_few
-
-MANY = 20  # images with one stem, as when every clip counts its frames from 1
 
 ReadLabel = Callable[[Parts, Names], Image]  # a file, and any class names declared for it
 

@@ -322,3 +322,31 @@ def test_file_names_give_the_views_if_they_name_both(tmp_path, words, views):
     write(tmp_path, "train", "train", [f"{word}_{number}" for word in words for number in range(2)])
     frames = load_dataset([tmp_path]).frames()
     assert {frame.view for frame in frames} == views and len(find_pairs(frames)) == 2 * (len(views) - 1)
+
+
+@pytest.mark.parametrize("kind", ["list", "coco"])
+@pytest.mark.parametrize(
+    "folder, written",
+    [("day{}", "day{}"), ("day{}/img1", "/home/me/set2/day{}/img1"), ("day{}/images", "day{}")],
+)
+def test_the_work_of_reading_grows_in_step_with_the_absent_clips(tmp_path, kind, folder, written):
+    def calls(clips):
+        root = tmp_path / str(clips)
+        for clip in range(clips):
+            write(root, folder.format(clip), folder.format(clip) if kind == "list" else None, "a")
+        for split, numbers in (("train", range(clips)), ("val", range(clips, 2 * clips))):
+            names = [f"{written.format(clip)}/a.jpg" for clip in numbers]
+            if kind == "list":
+                (root / f"{split}.txt").write_text("\n".join(names))
+            else:
+                save_json(root / f"{split}.json", coco_of(names))
+        with cProfile.Profile() as profile:
+            frames = load_dataset([root], held_out={}).splits["train"]
+        assert sorted(frame.path.parent for frame in frames) == sorted(root / folder.format(n) for n in range(clips))
+        assert kind == "list" or all(
+            frame.name.startswith(f"{frame.parts[0]}/", frame.name.index("day")) for frame in frames
+        )
+        return pstats.Stats(profile).total_calls
+
+    calls(5)  # for the imports
+    assert calls(120) < 4.4 * calls(30)
