@@ -25,8 +25,8 @@ from model import CrossVL
 from runtime.cli import Problem
 from runtime.parallel import CORES, autocast, prefetch
 
-# Takes images and their targets, and returns the seconds of the token loop alone.
-Detect = Callable[[list[Image.Image], list[list[int]]], float]
+# Takes images and their targets, and returns the token loop's seconds and its batch size.
+Detect = Callable[[list[Image.Image], list[list[int]]], tuple[float, int]]
 
 
 def generate(florence: Any, memory: Tensor, lengths: list[int], beams: int) -> Tensor:
@@ -45,7 +45,9 @@ def generate(florence: Any, memory: Tensor, lengths: list[int], beams: int) -> T
 
 
 @torch.no_grad()
-def plain(net: CrossVL, case: Case, images: list[Image.Image], targets: list[list[int]]) -> float:
+def plain(
+    net: CrossVL, case: Case, images: list[Image.Image], targets: list[list[int]]
+) -> tuple[float, int]:
     """Decode all images together and greedily or, as the paper does, singly with three beams."""
     florence, device = net.florence, net.florence.device
     at_once, beams = (1, 3) if case.paper else (len(images), 1)
@@ -61,7 +63,7 @@ def plain(net: CrossVL, case: Case, images: list[Image.Image], targets: list[lis
         loop_seconds += seconds
         for text in net.processor.batch_decode(outputs):
             net.processor.post_process_generation(text, task="<OD>", image_size=images[0].size)
-    return loop_seconds
+    return loop_seconds, at_once
 
 
 class ScriptedLoop(TokenLoop):
@@ -94,14 +96,16 @@ class ScriptedLoop(TokenLoop):
         return super().allowed(rows, state, written) & scripted
 
 
-def ours(detector: Detector, images: list[Image.Image], targets: list[list[int]]) -> float:
+def ours(
+    detector: Detector, images: list[Image.Image], targets: list[list[int]]
+) -> tuple[float, int]:
     seconds: list[float] = []
     detector.token_loop = partial(ScriptedLoop, targets, seconds)
     pixels = prefetch(partial(to_pixels, size=detector.image_size), images, CORES)
     list(detector.stream(((each, images[0].size) for each in pixels), len(images)))
     if not detector.fast.on:
         raise Problem(NOT_FAST)
-    return sum(seconds)
+    return sum(seconds), min(len(images), detector.most_rows())
 
 
 def make_side(side: str, case: Case, config: Config) -> tuple[CrossVL, Detect]:
@@ -121,9 +125,8 @@ def time_side(side: str, case: Case, config: Config) -> dict[str, float]:
 
     tries: list[dict[str, float]] = []  # plain transformers' best batch may be a smaller one
     for parts in (8, 4, 2, 1) if case.best_batch and side == "baseline" else (1,):
-        batch = case.batch // parts
-        examples = workload.make_examples(replace(case, batch=batch), net)
+        examples = workload.make_examples(replace(case, batch=case.batch // parts), net)
         with suppress(torch.OutOfMemoryError) if tries else nullcontext():
-            seconds, loop = timed(partial(detect, *examples), config.device)
+            seconds, (loop, batch) = timed(partial(detect, *examples), config.device)
             tries.append({"seconds": seconds * parts, "loop_seconds": loop * parts, "batch": batch})
     return min(tries, key=lambda times: times["seconds"])

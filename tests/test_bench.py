@@ -116,10 +116,12 @@ def test_launches_are_counted_for_a_step_and_for_a_token(setup, monkeypatch, cap
     assert capsys.readouterr().err.count("Self CPU time total") == 4  # the costliest, of our side
 
 
-def test_each_side_finds_its_best_batch(setup):
+def test_each_side_finds_its_best_batch(setup, monkeypatch):
     case = workload.Case("detect", 64, 16, sparse=True, best_batch=True)
     assert detection.time_side("baseline", case, setup)["batch"] in (2, 4, 8, 16)
     assert detection.time_side("ours", case, setup)["batch"] == 16
+    monkeypatch.setattr("decode.token_loop.MOST_ROWS", 4)
+    assert detection.time_side("ours", case, setup)["batch"] == 4
 
 
 def test_the_replica_has_mavrecs_proportions_and_is_read_as_pairs(tmp_path, monkeypatch):
