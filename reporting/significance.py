@@ -10,7 +10,7 @@ from reporting.experiments import Experiment, stored_predictions
 from reporting.lineup import Study, differences
 from reporting.tables import Row
 
-INTERVALS = {"seeds": "95%", "frames": "bootstrap"}  # what varies -> the columns' heading
+INTERVALS = {"interval over seeds": "95%", "bootstrap interval": "bootstrap"}  # -> their heading
 
 
 def compare(experiment: Experiment, other: Experiment, study: Study) -> Row:
@@ -53,13 +53,13 @@ def add_bootstrap(rows: list[Row], study: Study, dataset: Dataset) -> None:
 def verdict(row: Row, study: Study) -> str:
     """Say what the two intervals support."""
     clauses = []
-    for unit, heading in INTERVALS.items():
+    for name, heading in INTERVALS.items():
         low, high = row[f"{heading} low"], row[f"{heading} high"]
         if low is None:
-            clauses.append(f"over {unit} cannot be computed")
+            clauses.append(f"{name} cannot be computed")
         else:
-            clauses.append(f"over {unit} {'includes' if low <= 0 <= high else 'excludes'} 0")
+            clauses.append(f"{name} {'includes' if low <= 0 <= high else 'excludes'} 0")
     is_real = all("excludes" in clause for clause in clauses)
     gain = f"{row['']} against {row['against']}: {row[f'{study.held_out} mAP gain']:+.2f} mAP"
     conclusion = "likely real" if is_real else "not shown to be real"
-    return f"{gain} is {conclusion}. The interval {', and the one '.join(clauses)}."
+    return f"{gain} is {conclusion}. The {', and the '.join(clauses)}."
