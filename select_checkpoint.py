@@ -9,11 +9,13 @@ import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import supervision as sv
 import torch
 import tyro
 from tyro.conf import Positional
@@ -36,6 +38,7 @@ from runtime.parallel import barrier, broadcast, use_device
 from runtime.run_folder import Run
 
 Score = Callable[[int, str, str], dict[str, Any]]  # an epoch, a split and a view -> the figures
+Detect = Callable[[str, str], list[sv.Detections]]  # a split and a view -> each frame's boxes
 
 
 def protocol(
@@ -118,27 +121,33 @@ def select(run: Run, dataset: Dataset, device: torch.device) -> None:
 
 def describe_run(run: Run, dataset: Dataset, device: torch.device) -> None:
     """The routing analysis and the pictures. The result is saved, and does not depend on them."""
-    last_picture = run.folder / "detections.png"
-    if not MAIN_PROCESS or last_picture.exists():
+    if not MAIN_PROCESS or (run.folder / "detections.png").exists():  # which is drawn last
         return
     epoch = read_json(run.result_file)["epoch"]
     if any("routing" in line for line in run.read_log()):
         with or_a_note("the routing analysis"):
             analyse_routing(run, dataset, device)
-
     with or_a_note("drawing the pictures"):
-        matches = []
-        found: dict[int, Any] = {}
-        for split, views in dataset.scored_views().items():
-            for view in views:
-                frames = by_view(dataset.splits[split])[view]
-                detections = stored_predictions(run.checkpoint(epoch), dataset, split, view)
-                found.update(zip(map(id, frames), detections, strict=True))
-                if split == "val":
-                    matches.append(Matches(frames, detections, dataset.classes))
-        title = f"{dataset.label} epoch {epoch}, {split_and_view('val', matches[0].frames[0].view)}"
-        explain.write_page(run.folder / "errors", title, matches)
-        draw_sample(dataset, split, lambda frame: found[id(frame)], last_picture)
+        detect = partial(stored_predictions, run.checkpoint(epoch), dataset)
+        draw_results(run.folder, epoch, dataset, detect)
+
+
+def draw_results(
+    folder: Path, epoch: int, dataset: Dataset, detect: Detect, threshold: float = 0
+) -> None:
+    """The error page for validation, and a sample of the boxes on test, if there is that split."""
+    matches = []
+    for view, frames in by_view(dataset.splits["val"]).items():
+        matches.append(Matches(frames, detect("val", view), dataset.classes))
+    title = f"{dataset.label} epoch {epoch}, {split_and_view('val', matches[0].frames[0].view)}"
+    explain.write_page(folder / "errors", title, matches)
+
+    split = "test" if "test" in dataset.splits else "val"
+    shown = {}
+    for view, frames in by_view(dataset.splits[split]).items():
+        for frame, found in zip(frames, detect(split, view), strict=True):
+            shown[id(frame)] = found.select(np.asarray(found.confidence) >= threshold)
+    draw_sample(dataset, split, lambda frame: shown[id(frame)], folder / "detections.png")
 
 
 def analyse_routing(run: Run, dataset: Dataset, device: torch.device) -> dict[str, Any]:

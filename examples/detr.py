@@ -32,13 +32,12 @@ from readers.augment import Augmentation, Variant, change_pixels
 from readers.fingerprint import images_seen
 from readers.frames import Frame, by_view
 from readers.images import FrameCache
-from reporting import experiments, explain, results, routing_analysis, tables, terminal
-from reporting.errors import Matches
+from reporting import experiments, results, routing_analysis, tables, terminal
 from runtime.cli import Problem, one_line_errors, progress
 from runtime.files import is_unused, write_json
 from runtime.parallel import Precision, copy_to_cpu, find_device, prefetch
 from runtime.run_folder import Run
-from select_checkpoint import protocol
+from select_checkpoint import draw_results, protocol
 from train import learning_rate, make_optimizer, train_step
 
 
@@ -119,9 +118,9 @@ class Net(torch.nn.Module):
         return out
 
     @torch.no_grad()
-    def detect(self, frame: Frame, threshold: float = 0) -> sv.Detections:
+    def detect(self, frame: Frame) -> sv.Detections:
         outputs = self.eval()(self.batch(self.images.batch([frame])))["outputs"]
-        found = self.processor.post_process_object_detection(outputs, threshold, [frame.size[::-1]])
+        found = self.processor.post_process_object_detection(outputs, 0, [frame.size[::-1]])
         return sv.Detections.from_transformers(found[0])  # DETR needs no NMS
 
 
@@ -162,31 +161,31 @@ def main() -> None:
     net = Net(config, dataset.classes).to(find_device(config.device))
     kept = train(net, config, dataset.splits["train"])
 
-    def score_epoch(epoch: int, split: str, view: str) -> dict[str, Any]:
+    @cache
+    def detect(epoch: int, split: str, view: str) -> list[sv.Detections]:
         net.load_state_dict(kept[epoch])
+        return list(map(net.detect, progress(by_view(dataset.splits[split])[view], "detecting")))
+
+    def score_epoch(epoch: int, split: str, view: str) -> dict[str, Any]:
         frames = by_view(dataset.splits[split])[view]
-        found = list(map(net.detect, progress(frames, "detecting")))
-        about = {"split": split, "view": view, "label": dataset.label}
-        return score(frames, found, dataset.classes) | about
+        figures = score(frames, detect(epoch, split, view), dataset.classes)
+        return figures | {"split": split, "view": view, "label": dataset.label}
 
     # Equal scores would rank DETR's weak guesses with its best, so `scored` selects the epoch.
-    result = protocol(list(kept), dataset.scored_views(), cache(score_epoch), kind="scored")
-    net.load_state_dict(kept[result["epoch"]])
+    result = protocol(list(kept), dataset.scored_views(), score_epoch, kind="scored")
+    best = result["epoch"]
+    net.load_state_dict(kept[best])
     net.detr.config.crossvl = images_seen(dataset, config.epochs)  # no later run tests on them
     net.detr.save_pretrained(out)
     net.processor.save_pretrained(out)
     write_json(out / "scores.json", result | {"settings": settings})
     for split, views in dataset.scored_views().items():  # report.py finds these
         write_json(out.with_name(f"{out.name}-{split}.json"), result[split][views[0]])
-    print(f"selected epoch {result['epoch']}, which is saved in {out}")
+    print(f"selected epoch {best}, which is saved in {out}")
     print(terminal.score_table(experiments.by_split_and_view(result)))
-
-    held_out = list(dataset.scored_views())[-1]
-    data.draw_sample(dataset, held_out, partial(net.detect, threshold=0.5), out / "detections.png")
-    frames = dataset.splits["val"]
-    matches = Matches(frames, list(map(net.detect, frames)), dataset.classes)
-    explain.write_page(out / "errors", f"{dataset.label} {out.name}, val", [matches])
+    draw_results(out, best, dataset, partial(detect, best), threshold=0.5)
     if net.cpa is not None:
+        frames = dataset.splits["val"]
         routing = routing_analysis.measure(net.cpa, frames, map(net.detect, frames))
         print(tables.as_markdown(results.routing(config.method, config.seed, routing)))
 
