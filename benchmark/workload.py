@@ -73,12 +73,15 @@ def box_counts(images: int, sparse: bool = False) -> list[int]:
     """Half of the images are aerial, and half ground."""
     if sparse:
         return [5] * images
-    counts = []
-    for count, shape, mean, most in ((images - images // 2, 2, 80, 250), (images // 2, 3, 28, 88)):
-        # Evenly spaced quantiles stand for random draws, so that no batch is skewed by luck.
-        quantiles = stats.gamma.ppf((np.arange(count) + 0.5) / count, shape, scale=mean / shape)
-        counts += [min(round(quantile), most) for quantile in quantiles]
-    return counts
+    aerial = gamma_quantiles(images - images // 2, shape=2, mean=80, most=250)
+    ground = gamma_quantiles(images // 2, shape=3, mean=28, most=88)
+    return aerial + ground
+
+
+def gamma_quantiles(count: int, shape: int, mean: int, most: int) -> list[int]:
+    """Evenly spaced quantiles stand for random draws, so that no batch is skewed by luck."""
+    quantiles = stats.gamma.ppf((np.arange(count) + 0.5) / count, shape, scale=mean / shape)
+    return [min(round(quantile), most) for quantile in quantiles]
 
 
 def make_targets(counts: list[int], vocabulary: Vocabulary) -> list[list[int]]:

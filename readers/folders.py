@@ -103,24 +103,29 @@ def read_tree(dataset: Dataset, tree: Tree, view: str | None) -> list[Annotation
     if not {"train", "val"} <= {annotations.split for annotations in sources}:
         dataset.unread += tree.unread(labels_too=False)
 
-    roots_view = view_of(tree.root.resolve().name) or "main"
     kept = []
     for annotations in sources:
         if not tree.is_export:  # an export's folder may have any name, such as `test`
             annotations.split = annotations.split or split_of_root(tree.root)
-        by_name = [view_of(frame.path.name) for frame in annotations.frames]
-        if tree.rules > 2 and set(by_name) == {"aerial", "ground"}:  # both views in one folder
-            for frame, its_view in zip(annotations.frames, by_name, strict=True):
-                frame.view = frame.view or str(its_view)
-        # If only some of a file's images have a view word, it is a class's name, such as `drone`.
-        all_have_views = all(frame.view for frame in annotations.frames)
-        for frame in annotations.frames:
-            frame.view = view or (frame.view if all_have_views else roots_view)
+        set_views(annotations.frames, tree, view)
         if annotations.split != "test" or images_with_boxes([annotations]):
             kept.append(annotations)
         else:  # a benchmark often publishes its test images alone
             dataset.notes.append(f"{annotations.path}: it has no boxes, so it is left out")
     return kept
+
+
+def set_views(frames: list[Frame], tree: Tree, given: str | None) -> None:
+    """A view comes from the command line, the folders, the file names or the root's name. A word
+    that only some of the frames have is a class's name, such as `drone`, and no view."""
+    views = [given or frame.view for frame in frames]
+    by_name = [view_of(frame.path.name) or "" for frame in frames]
+    if tree.rules > 2 and set(by_name) == {"aerial", "ground"}:
+        views = [view or named for view, named in zip(views, by_name, strict=True)]
+    if not all(views):
+        views = [view_of(tree.root.resolve().name) or "main"] * len(frames)
+    for frame, view in zip(frames, views, strict=True):
+        frame.view = view
 
 
 def best_format(tree: Tree) -> list[Annotations]:

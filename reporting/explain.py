@@ -21,7 +21,6 @@ HEADING = "# What it gets wrong:"
 PICTURES = ("precision-recall", "confusion", "worst-frames")
 FILES = [name + suffix for name in PICTURES for suffix in (".png", ".pdf")]
 WORST_FRAMES = 4
-RANGES = {"side in px:": [0, 16, 32, 96], "objects in the image:": [1, 5, 10, 20, 50, 100]}
 ERRORS = {  # hotcoco's key -> ours, and what it means
     "Cls": ("classification", "the box fits an object, but has the wrong class"),
     "Loc": ("localization", "the class is right, but the IoU is only 0.1 to 0.5"),
@@ -64,24 +63,34 @@ def class_table(matches: Matches, curves: np.ndarray, threshold: float) -> list[
     return [row for row in rows if row["true boxes"] or row["detected"]] or rows
 
 
+def ranges(what: str, values: np.ndarray, starts: list[int]) -> dict[str, np.ndarray]:
+    """Each range's name -> which of the values lie in it."""
+    groups = {}
+    for start, end in pairwise(starts):
+        groups[f"{what}: {start} to under {end}"] = (values >= start) & (values < end)
+    groups[f"{what}: {starts[-1]} or more"] = values >= starts[-1]
+    return groups
+
+
 def recall_table(views: Sequence[Matches], threshold: float) -> list[Row]:
-    """Each view has its own columns."""
+    """Each view has its own columns. A range with no box in any view is left out."""
     rows: dict[str, Row] = {}
+    shown = {"all"}
     for matches in views:
         true = matches.true
         view = f"{matches.frames[0].view} " if len(views) > 1 else ""
-        sides, objects = np.sqrt(true["area"].clip(0)), np.bincount(true["frame"])[true["frame"]]
-        groups = {"all": objects > 0}
-        for what, values in zip(RANGES, (sides, objects), strict=True):
-            for least, end in pairwise([*RANGES[what], np.inf]):
-                name = f"{what} {least} " + (f"to under {end}" if end < np.inf else "or more")
-                groups[name] = (values >= least) & (values < end)
+        objects = np.bincount(true["frame"])[true["frame"]]
+        groups = {"all": np.ones(len(true), dtype=bool)}
+        groups |= ranges("side in px", np.sqrt(true["area"].clip(0)), [0, 16, 32, 96])
+        groups |= ranges("objects in the image", objects, [1, 5, 10, 20, 50, 100])
         for name, in_group in groups.items():
             is_found = true["found_at"][in_group] >= threshold
             row = rows.setdefault(name, {"": name})
             row[f"{view}boxes"] = len(is_found)
             row[f"{view}recall"] = percent_of(is_found.sum(), len(is_found))
-    return [row for name, row in rows.items() if name == "all" or any(list(row.values())[1:])]
+            if len(is_found):
+                shown.add(name)
+    return [row for name, row in rows.items() if name in shown]
 
 
 def cut_off_outputs(matches: Matches) -> list[str]:

@@ -25,37 +25,51 @@ def boxes_of(found: sv.Detections, names: Sequence[str]) -> list[Box]:
     return list(zip(found.xyxy, names, colours, strict=True))
 
 
-def write(image: Image.Image, text: str, corner: Any, size: int, fill: Any, taken: Any = ()) -> Any:
-    """Write on a coloured patch whose lower left is at `corner`, but inside the image. Returns the
-    patch's corners, or None if it would cover one of those that are `taken`."""
+def write(image: Image.Image, text: str, corner: Any, size: int, fill: Any) -> None:
+    """Write on a coloured patch whose lower left is at `corner`."""
+    patch = patch_for(image, text, corner, size)
     text, file = drawable(text)
-    font, pen = load_font(file, size), ImageDraw.Draw(image)
-    width, height = font.getlength(text) + 2, size + 3
+    pen = ImageDraw.Draw(image)
+    pen.rectangle(patch, fill)
+    pen.text((patch[0] + 1, patch[1]), text, "black", load_font(file, size))
+
+
+def patch_for(image: Image.Image, text: str, corner: Any, size: int) -> list[float]:
+    """The corners of a text's patch, which is moved inside the image if need be."""
+    text, file = drawable(text)
+    width = load_font(file, size).getlength(text) + 2
+    height = size + 3
     x = max(0, min(corner[0], image.width - width))
     y = max(0, min(corner[1], image.height) - height)
-    if any(x < x2 and x1 < x + width and y < y2 and y1 < y + height for x1, y1, x2, y2 in taken):
-        return None
-    pen.rectangle([x, y, x + width, y + height], fill)
-    pen.text((x + 1, y), text, "black", font)
-    return x, y, x + width, y + height
+    return [x, y, x + width, y + height]
+
+
+def overlap(a: list[float], b: list[float]) -> bool:
+    return a[0] < b[2] and b[0] < a[2] and a[1] < b[3] and b[1] < a[3]
 
 
 def annotate(image: Image.Image, boxes: Sequence[Box], most_names: float = math.inf) -> Image.Image:
     """Draw onto the image itself, since supervision's annotators would hold several copies of a
     large photo. A name goes at its box's top or bottom, where it hides no name or small box."""
     scale = max(1, max(image.size) / 1000)
-    size, taken = round(11 * scale), []
+    size = round(11 * scale)  # of the font
+    taken = []
     for corners, _, colour in boxes:
         ImageDraw.Draw(image).rectangle(corners.tolist(), outline=colour, width=round(2 * scale))
         if corners[3] - corners[1] < 3 * size:
             taken.append(corners.tolist())
-    limit = len(taken) + most_names
+
+    written = 0
     for corners, name, colour in boxes:
+        if written == most_names:
+            break
         left, top, _, bottom = corners.tolist()
-        for y in (top, bottom + size + 4, top + size + 4, bottom):
-            patch = len(taken) < limit and write(image, name, (left, y), size, colour, taken)
-            if patch:
+        for y in (top, bottom + size + 4, top + size + 4, bottom):  # outside first, then inside
+            patch = patch_for(image, name, (left, y), size)
+            if not any(overlap(patch, other) for other in taken):
+                write(image, name, (left, y), size, colour)
                 taken.append(patch)
+                written += 1
                 break
     return image
 
