@@ -19,7 +19,7 @@ import demo
 from decode.loading import find_checkpoint
 from decode.tiles import MAX_TILES
 from readers.fingerprint import images_seen
-from readers.frames import RULES, Dataset
+from readers.frames import READER_VERSION, Dataset
 from runtime.cli import Problem, Switch, in_a_study
 from runtime.files import read_json
 from runtime.parallel import CORES, Precision
@@ -238,12 +238,12 @@ def read_config(args: Sequence[str]) -> Config:
 def inherit(config: Config) -> None:
     """A checkpoint of ours is trained on as it was trained. A stored run resumes as it began."""
 
-    def its_rules() -> int:
+    def its_reader_version() -> int:
         stored = run_path(config) / "config.json"
-        return read_json(stored).get("rules", 1) if stored.is_file() else RULES
+        return read_json(stored).get("rules", 1) if stored.is_file() else READER_VERSION
 
     saved = Path(find_checkpoint(config.model), "config.json")
-    if its_rules() == 1:
+    if its_reader_version() == 1:
         return
     checkpoint = read_json(saved) if saved.is_file() else {}
     trained = checkpoint.get("crossvl")
@@ -260,7 +260,7 @@ def inherit(config: Config) -> None:
     is_tiny = checkpoint["text_config"]["d_model"] == demo.WIDTH
     if is_tiny and config.recipe == "strong" and "lr" not in config.given:
         config.lr = TINY["lr"]  # Florence-2's rate would not move it
-    if "classes" not in config.given and its_rules() > 2:
+    if "classes" not in config.given and its_reader_version() > 2:
         config.classes = tuple(trained.get("chosen_classes", ()))
 
 

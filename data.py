@@ -37,7 +37,7 @@ from readers.classes import choose_classes
 from readers.export import write_dataset
 from readers.fingerprint import digests_in, fingerprint
 from readers.folders import read_folders
-from readers.frames import RULES, SPLITS, Dataset, Frame, by_view
+from readers.frames import READER_VERSION, SPLITS, Dataset, Frame, by_view
 from readers.holdout import hold_out, hold_out_again
 from readers.images import FrameCache, save_image
 from readers.tiling import with_tiles
@@ -54,7 +54,7 @@ def load_dataset(
     folders: Sequence[Path | str],
     limit: int | None = None,
     needed: Sequence[str] = SPLITS,
-    rules: int = RULES,
+    reader_version: int = READER_VERSION,
     classes: Sequence[str] = (),
     strict: bool = True,
     model: str | None = None,
@@ -63,23 +63,23 @@ def load_dataset(
     """One folder, or a ground and an aerial one. `limit` keeps that many frames of each split, and
     `strict` refuses `classes` that the data lacks. A split that it lacks is held out of train,
     but never from what `model` was trained on; or it is taken from a run's record, `held_out`."""
-    dataset = read_folders([Path(folder) for folder in folders], needed, rules)
+    dataset = read_folders([Path(folder) for folder in folders], needed, reader_version)
     if model:
         dataset.seen = trained_on(model, folders)
         dataset.selected_on = digests_in(recorded_in(model).get("selected_on", ""))
     for frames in dataset.splits.values():
-        name_moments(frames, rules)
+        set_pair_keys(frames, reader_version)
     first_split = next(iter(dataset.splits.values()), [])
     pairs = find_pairs(first_split)  # train's, if there is one
     on_pairs = [] if dataset.label == "[demo]" else check_pairs(first_split, pairs)
 
-    if rules > 2:
+    if reader_version > 2:
         choose_classes(dataset, classes, strict)
     if held_out is not None:
         hold_out_again(dataset, {split: digests_in(text) for split, text in held_out.items()})
     elif dataset.lacking and "train" in dataset.splits:
         hold_out(dataset, pairs)
-    if rules <= 2:  # such a run held out its frames by all of their classes
+    if reader_version <= 2:  # such a run held out its frames by all of their classes
         choose_classes(dataset, classes, strict)
 
     dataset.notes += check_classes(dataset) + check_leaks(dataset) + check_views(dataset) + on_pairs
@@ -97,7 +97,7 @@ def load_training_data(config: Config, run: Run) -> Dataset:
     dataset = load_dataset(
         folders,
         config.limit,
-        rules=begun.get("rules", RULES),
+        reader_version=begun.get("rules", READER_VERSION),
         classes=config.classes,
         strict="classes" in config.given,
         model=config.model,
@@ -174,36 +174,36 @@ def trained_on(model: str, folders: Sequence[Path | str]) -> set[int]:
 # Pairing: a ground frame and an aerial one are a pair if they show the same moment.
 
 
-def name_moments(frames: Sequence[Frame], rules: int) -> None:
-    """In MAVREC, a moment is the scene and frame number in a file's name. Elsewhere it is the
+def set_pair_keys(frames: Sequence[Frame], reader_version: int) -> None:
+    """In MAVREC, the key is the scene and frame number in a file's name. Elsewhere it is the
     name without its view word, and its clip's folder too where a view repeats that name."""
-    plain = without_view_words if rules > 1 else fold
+    plain = without_view_words if reader_version > 1 else fold
     others = []
     for frame in frames:
         mavrec = MAVREC_NAME.search(frame.path.name)  # scene_5_..._000123.PNG
         if mavrec:
-            frame.moment = f"scene {int(mavrec['scene'])} frame {int(mavrec['frame'])}"
-        elif not frame.moment:  # unless its COCO entry has a `scene` and a `frameID`
-            frame.moment = plain(frame.path.stem)
+            frame.pair_key = f"scene {int(mavrec['scene'])} frame {int(mavrec['frame'])}"
+        elif not frame.pair_key:  # unless its COCO entry has a `scene` and a `frameID`
+            frame.pair_key = plain(frame.path.stem)
             others.append(frame)
 
-    uses = Counter((frame.view, frame.moment) for frame in others)
+    uses = Counter((frame.view, frame.pair_key) for frame in others)
     repeated = {name for (_, name), count in uses.items() if count > 1}
     for frame in others:
-        if frame.moment in repeated:
-            folder = frame.folder if rules > 2 else clip_of(*frame.path.parent.parts)
-            frame.moment = f"{folder}/{frame.moment}"
+        if frame.pair_key in repeated:
+            folder = frame.folder if reader_version > 2 else clip_of(*frame.path.parent.parts)
+            frame.pair_key = f"{folder}/{frame.pair_key}"
 
 
 def find_pairs(frames: Sequence[Frame]) -> list[tuple[int, int]]:
-    """Each (ground, aerial) pair, as indices. A moment that a view holds twice pairs with none."""
+    """Each (ground, aerial) pair, as indices. A key that a view holds twice pairs with none."""
     indices: dict[tuple[str, str], list[int]] = {}
     for index, frame in enumerate(frames):
-        indices.setdefault((frame.view, frame.moment), []).append(index)
+        indices.setdefault((frame.view, frame.pair_key), []).append(index)
 
     pairs = []
-    for (view, moment), ground in indices.items():
-        aerial = indices.get(("aerial", moment), [])
+    for (view, pair_key), ground in indices.items():
+        aerial = indices.get(("aerial", pair_key), [])
         if view == "ground" and len(ground) == len(aerial) == 1:
             pairs.append((ground[0], aerial[0]))
     return pairs
@@ -211,10 +211,10 @@ def find_pairs(frames: Sequence[Frame]) -> list[tuple[int, int]]:
 
 def subset(frames: Sequence[Frame], count: int) -> list[Frame]:
     """A fixed, scattered choice of `count` frames, with the views balanced and pairs together."""
-    paired = {frames[ground].moment for ground, _ in find_pairs(frames)}
+    paired = {frames[ground].pair_key for ground, _ in find_pairs(frames)}
 
     def pairs_first_then_scattered(frame: Frame) -> tuple[bool, int]:
-        return frame.moment not in paired, zlib.crc32(ascii(frame.moment).encode())
+        return frame.pair_key not in paired, zlib.crc32(ascii(frame.pair_key).encode())
 
     turns = []  # each view's first frame, then each view's second, and so on
     for view, group in by_view(frames).items():
@@ -257,7 +257,7 @@ class BatchLoader:
         self.targets: list[np.ndarray] = []
         self.left_out: list[int] = []  # for each image, the boxes that did not fit
         for frame in frames:
-            boxes, labels = frame.boxes[frame.wanted], frame.labels[frame.wanted]
+            boxes, labels = frame.boxes[frame.is_target], frame.labels[frame.is_target]
             tokens, left_out = self.to_tokens(boxes, labels, frame.size)
             self.targets.append(np.array(tokens, dtype=np.int32))
             self.left_out.append(left_out)

@@ -300,7 +300,7 @@ def evaluate(
     if net.vocabulary.classes is None:
         names = Counter(name for found in detections for name in found.metadata["unmatched"])
         result["unmatched"] = {"boxes": names.total(), "commonest": dict(names.most_common(10))}
-    if dataset.rules > 2:
+    if dataset.reader_version > 2:
         result["category_ids"] = dataset.category_ids[split, view]  # as the predictions have them
     result["split"] = split
     result["view"] = view

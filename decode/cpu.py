@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .fast_path import StandIn, is_stock_method
+from .fast_path import Override, is_stock_method
 
 PIXELS_AT_ONCE = 2**18
 SMALLEST_SIDE = 128  # of a weight matrix; below it, calling oneDNN costs more than it saves
@@ -34,15 +34,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def linear_layers(florence: Any) -> list[StandIn]:
+def linear_layers(florence: Any) -> list[Override]:
     """`linear` for each unmodified linear layer that gains by it."""
 
     def forward(layer: nn.Linear, _plain: Callable[..., Tensor], x: Tensor) -> Tensor:
         return linear(x, layer.weight, layer.bias)
 
-    stand_ins: list[StandIn] = []
+    overrides: list[Override] = []
     for layer in florence.modules():
         is_stock = type(layer) is nn.Linear and is_stock_method(layer, "forward")
         if is_stock and suits_onednn(layer.weight):
-            stand_ins.append((layer, "forward", partial(forward, layer)))
-    return stand_ins
+            overrides.append((layer, "forward", partial(forward, layer)))
+    return overrides

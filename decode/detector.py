@@ -15,7 +15,7 @@ from torch import Tensor
 
 from . import cpu, tiles
 from .fast_generate import FastGenerate
-from .fast_path import FastPath, StandIn, standing_in
+from .fast_path import FastPath, Override, overriding
 from .loading import load_florence, recorded_settings
 from .nms import nms
 from .pixels import stack
@@ -72,7 +72,7 @@ class Detector:
         self.postprocess: Postprocess | None = default_nms if processor is None else None
         self.batch_size: int | None = None  # images decoded together; by default what fits
         self.fast = FastPath(net.florence, on=fast)
-        self.lock = Lock()  # the fast path patches the network, so threads must take turns
+        self.lock = Lock()  # the fast path alters the network, so threads must take turns
 
     @classmethod
     def from_pretrained(
@@ -127,24 +127,24 @@ class Detector:
         """Pass about `count` images to the network's own `generate`, several batches at a time."""
         florence, dtype = self.net.florence, self.compute_dtype()
         autocast = torch.autocast(florence.device.type, dtype, enabled=dtype != florence.dtype)
-        rows, stand_ins = self.fast_path(count)
+        rows, overrides = self.fast_path(count)
         for first in images:
             batch_size, batches = self.call_size(rows)
             its_images = chain([first], islice(images, batch_size * batches - 1))
-            with self.lock, autocast, standing_in(stand_ins if self.fast.on else []):
+            with self.lock, autocast, overriding(overrides if self.fast.on else []):
                 outputs = self.net.generate(in_batches(its_images, batch_size, florence.device))
             yield from outputs
 
-    def fast_path(self, count: int | None) -> tuple[int, list[StandIn]]:
-        """How many of `count` images to decode together, and the fast methods to patch in."""
+    def fast_path(self, count: int | None) -> tuple[int, list[Override]]:
+        """How many of `count` images to decode together, and the fast methods that override the plain ones."""
         rows = self.most_rows()
         if count:
             rows = min(rows, count)
-        stand_ins = cpu.linear_layers(self.net.florence)
+        overrides = cpu.linear_layers(self.net.florence)
         if self.beams == 1:  # the token loop is greedy
             generate = FastGenerate(self.fast, rows, self.compute_dtype(), self.token_loop)
-            stand_ins.append(self.fast.stand_in("", "generate", generate))
-        return rows, stand_ins
+            overrides.append(self.fast.override("", "generate", generate))
+        return rows, overrides
 
     def most_rows(self) -> int:
         sources = self.net.processor.num_image_tokens + len(self.net.vocabulary.prompt)

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 LIBRARIES = ("torch.", "transformers.", "peft.")
 
-# A patch: an object, a method's name, and a function of the original method and its arguments.
-StandIn = tuple[Any, str, Callable[..., Any]]
+# An object, a method's name, and a function of the original method and its arguments.
+Override = tuple[Any, str, Callable[..., Any]]
 
 noted: set[str] = set()
 
@@ -28,7 +28,7 @@ class Disagreement(Exception):
 
 
 class Replaced:
-    """A method that `standing_in` has replaced."""
+    """A method that `overriding` has replaced."""
 
     def __init__(self, function: Callable[..., Any], plain: Callable[..., Any]) -> None:
         self.function = function
@@ -39,11 +39,11 @@ class Replaced:
 
 
 @contextmanager
-def standing_in(stand_ins: Iterable[StandIn]) -> Iterator[None]:
-    """Patch these methods for the duration of the block."""
+def overriding(overrides: Iterable[Override]) -> Iterator[None]:
+    """Override these methods for the duration of the block."""
     before = []
     try:
-        for owner, name, function in stand_ins:
+        for owner, name, function in overrides:
             attributes = owner.__dict__
             before.append((attributes, name, attributes.get(name)))
             attributes[name] = Replaced(function, getattr(owner, name))
@@ -72,7 +72,7 @@ def hook_count(module: nn.Module) -> int:
 
 
 def is_stock_method(module: nn.Module, name: str) -> bool:
-    """Whether the method is still the library's own, apart from our patches."""
+    """Whether the method is still the library's own, apart from our overrides."""
     method = getattr(module, name)
     while isinstance(method, Replaced):
         method = method.__wrapped__
@@ -134,10 +134,10 @@ class FastPath:
         self.florence = florence
         self.on = on
         self.stock = stock_layers(florence) if on else {}
-        self.checked: set[str] = set()  # the stand-ins whose results have been compared
+        self.checked: set[str] = set()  # the overrides whose results have been compared
 
-    def stand_in(self, part: str, method: str, fast: Callable[..., Any]) -> StandIn:
-        """A patch in which `fast` replaces a method of Florence-2's submodule `part`."""
+    def override(self, part: str, method: str, fast: Callable[..., Any]) -> Override:
+        """An override in which `fast` replaces a method of Florence-2's submodule `part`."""
         owner = self.florence.get_submodule(part)
 
         def call(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The same results, sooner: stand-ins for model.py's calls into transformers.
+"""The same results, sooner: overrides for model.py's calls into transformers.
 
 They are put in place from outside, so nothing here is needed to read or change the method.
 """

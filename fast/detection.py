@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from decode.detector import Detector
-from decode.fast_path import StandIn, check_result
+from decode.fast_path import Override, check_result
 from fast import compiling, layers
 from fast.layers import Part, Runner
 
@@ -17,14 +17,14 @@ CHECKED_TOKENS = 64
 class FastDetector(Detector):
     compile: bool | None = None  # by default only if the job repays it
 
-    def fast_path(self, count: int | None) -> tuple[int, list[StandIn]]:
-        rows, stand_ins = super().fast_path(count)
+    def fast_path(self, count: int | None) -> tuple[int, list[Override]]:
+        rows, overrides = super().fast_path(count)
         compile = self.compile
         if compile is None:
             compile = compiling.repays(count or 0, self.net.florence.device)
         compiled_batch = self.encoder_batch(rows) if compile else None
         if compile:  # the compiler chooses its own products
-            stand_ins = [each for each in stand_ins if each[1] == "generate"]
+            overrides = [each for each in overrides if each[1] == "generate"]
 
         def tower(plain: Any, images: Tensor) -> Any:
             corner = images[:1, :, :CHECKED_PIXELS, :CHECKED_PIXELS]
@@ -44,9 +44,9 @@ class FastDetector(Detector):
             compile = len(inputs) == compiled_batch and compiling.works("detection", check)
             return fast(self.net.florence, Runner(compile=compile), inputs)
 
-        stand_ins.append(self.fast.stand_in(layers.TOWER, "forward", tower))
-        stand_ins.append(self.fast.stand_in(layers.ENCODER, "forward", encoder))
-        return rows, stand_ins
+        overrides.append(self.fast.override(layers.TOWER, "forward", tower))
+        overrides.append(self.fast.override(layers.ENCODER, "forward", encoder))
+        return rows, overrides
 
     def check(self, what: str, fast: Part, plain: Any, inputs: Tensor, compile: bool) -> None:
         """The first time, compare the two on the first image of `inputs`."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from decode.fast_path import StandIn, hook_count
+from decode.fast_path import Override, hook_count
 from model import Batch, CrossVL
 from runtime.cli import Problem
 from runtime.parallel import WORLD_SIZE
@@ -71,12 +71,12 @@ def share_of_the_card(net: CrossVL, first: Batch, tokens: int, dtype: torch.dtyp
     return needed / (free + torch.cuda.memory_reserved(device))
 
 
-def checkpointed_blocks(net: CrossVL) -> list[StandIn]:
-    stand_ins: list[StandIn] = []
+def checkpointed_blocks(net: CrossVL) -> list[Override]:
+    overrides: list[Override] = []
     for module in net.modules():
         if type(module).__name__ in BLOCKS:
-            stand_ins.append((module, "forward", partial(checkpointed, module)))
-    return stand_ins
+            overrides.append((module, "forward", partial(checkpointed, module)))
+    return overrides
 
 
 def checkpointed(block: nn.Module, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from decode.fast_path import Disagreement, FastPath, StandIn, standing_in
+from decode.fast_path import Disagreement, FastPath, Override, overriding
 from fast import agreement, compiling, layers, memory
 from fast.agreement import run_pass
 from fast.layers import Runner
@@ -98,7 +98,7 @@ def fit_the_card(net: CrossVL, first_batch: Callable[[], Batch], lengths: Sequen
 
 
 class FastTraining:
-    """It wraps `net.forward`, and the stand-ins are in place only while that runs."""
+    """It wraps `net.forward`, and the overrides are in place only while that runs."""
 
     def __init__(self, net: Any, on: bool = True, checkpointing: bool = False) -> None:
         self.net = net
@@ -109,18 +109,18 @@ class FastTraining:
         net.forward = partial(self.forward, net.forward)
 
     def forward(self, plain: Callable[[Batch], Any], batch: Batch) -> dict[str, Tensor]:
-        stand_ins = []
+        overrides = []
         if self.checkpointing and torch.is_grad_enabled():
-            stand_ins += memory.checkpointed_blocks(self.net)
+            overrides += memory.checkpointed_blocks(self.net)
         if self.path.on:
-            stand_ins += self.stand_ins(batch)
+            overrides += self.overrides(batch)
         elif self.checkpointing:
             losses = partial(memory.checkpointed, self.net.florence.lm_head)
-            stand_ins.append((self.net, "token_losses", losses))
-        with standing_in(stand_ins):
+            overrides.append((self.net, "token_losses", losses))
+        with overriding(overrides):
             return plain(batch)
 
-    def stand_ins(self, batch: Batch) -> list[StandIn]:
+    def overrides(self, batch: Batch) -> list[Override]:
         net, florence = self.net, self.net.florence
         shapes = self.shapes if torch.is_grad_enabled() else None
         grid = Grid.of(batch.lengths, shapes, florence.device)
@@ -145,18 +145,18 @@ class FastTraining:
                 raise Disagreement("the decoder has a cache, or a mask other than the batch's")
             return layers.decoder(florence, run, grid, input_ids, encoder_hidden_states)
 
-        stand_ins: list[StandIn] = [
-            self.path.stand_in(layers.TOWER, "forward", tower),
-            self.path.stand_in(layers.ENCODER, "forward", encoder),
-            self.path.stand_in(layers.DECODER, "forward", decoder),
+        overrides: list[Override] = [
+            self.path.override(layers.TOWER, "forward", tower),
+            self.path.override(layers.ENCODER, "forward", encoder),
+            self.path.override(layers.DECODER, "forward", decoder),
             (net, "token_losses", partial(self.token_losses, grid, run)),
         ]
         if run.compile:
             projector = florence.model.multi_modal_projector
-            stand_ins.append((projector, "forward", partial(run, layers.call)))
+            overrides.append((projector, "forward", partial(run, layers.call)))
         if run.compile and net.cpa is not None:
-            stand_ins.append((net.cpa, "forward", partial(compiled_cpa, grid, run)))
-        return stand_ins
+            overrides.append((net.cpa, "forward", partial(compiled_cpa, grid, run)))
+        return overrides
 
     def token_losses(
         self, grid: Grid, run: Runner, plain: Any, *inputs: Any, **options: Any

@@ -74,7 +74,7 @@ class Augmentation:
             boxes, labels = mosaic_boxes(pieces, self.cache.size)
             if len(boxes) <= self.most_boxes:  # any more would be taught as background
                 return pieces, boxes, labels
-        return [], frame.fractions(), frame.labels[frame.wanted]
+        return [], frame.fractions(), frame.labels[frame.is_target]
 
     def draw_changes(self, rng: np.random.Generator, count: int) -> np.ndarray:
         larger = (1 + self.zoom) ** rng.uniform(-1, 1, (count, 1))
@@ -120,7 +120,7 @@ def mosaic_boxes(pieces: Sequence[Piece], side: int) -> tuple[np.ndarray, np.nda
     for frame, source, target in pieces:
         boxes, shown = clip_to(frame.fractions() + (target - source) / side, target / side)
         all_boxes.append(boxes[shown])
-        all_labels.append(frame.labels[frame.wanted][shown])
+        all_labels.append(frame.labels[frame.is_target][shown])
     return np.concatenate(all_boxes), np.concatenate(all_labels)
 
 

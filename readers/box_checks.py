@@ -9,7 +9,7 @@ from readers.words import MAVREC_NAME
 from runtime.cli import Problem
 
 
-def check_sizes(annotations: Annotations, rules: int) -> list[str]:
+def check_sizes(annotations: Annotations, reader_version: int) -> list[str]:
     """Boxes are in the declared size, and the file may be a scaled copy, as in MAVREC's test split.
     If most scaled images have boxes that fit only the file, the declared sizes are stale and the
     files' are used. A doubtful case is refused."""
@@ -27,7 +27,7 @@ def check_sizes(annotations: Annotations, rules: int) -> list[str]:
     advice = "declare the size that its boxes are in, or 0 if that is the file's"
     fitting = [frame for frame in scaled if fits(frame.boxes, frame.file_size)]
     stale = [frame for frame in fitting if not fits(frame.boxes, frame.size)]
-    if stale and rules > 2:
+    if stale and reader_version > 2:
         cause = f"{sizes(stale[0])}, but its boxes fit only the file"
         if 2 * len(stale) < len(scaled) or len(fitting) < len(scaled):
             raise Problem(f"{cause}; {advice}")

@@ -101,7 +101,7 @@ def check_pairs(frames: Sequence[Frame], pairs: Sequence[tuple[int, int]]) -> li
         examples.append(f"{'/'.join(frames[ground].parts)} with {'/'.join(frames[aerial].parts)}")
     notes = [f"frames are paired by their names, for example {'; '.join(examples)}"]
     counts = {view: len(group) for view, group in by_view(frames).items()}
-    only_numbered = all(re.fullmatch(r"\D*\d+", frames[ground].moment) for ground, _ in pairs)
+    only_numbered = all(re.fullmatch(r"\D*\d+", frames[ground].pair_key) for ground, _ in pairs)
     if only_numbered and counts["ground"] != counts["aerial"]:
         notes.append(
             f"the {counts['ground']:,} ground and {counts['aerial']:,} aerial images are only "
@@ -117,10 +117,10 @@ def check_leaks(dataset: Dataset) -> list[str]:
     for (first, earlier), (second, later) in combinations(dataset.splits.items(), 2):
         effect = f"which inflates the {second} scores"
         origins = {frame.origin for frame in earlier}
-        moments = {(frame.view, frame.moment) for frame in earlier if frame.scene}
+        pair_keys = {(frame.view, frame.pair_key) for frame in earlier if frame.scene}
         names = []
         for frame in later:
-            if frame.origin in origins or (frame.view, frame.moment) in moments:
+            if frame.origin in origins or (frame.view, frame.pair_key) in pair_keys:
                 names.append(frame.name)
         if names:
             shared = f"share {len(names):,} frames, {effect}: {first_few(names, 3)}"
@@ -149,6 +149,6 @@ def check_splits(dataset: Dataset) -> None:
         raise Problem(f"{dataset.source}: {'; '.join(causes)}; {advice}")
     views = by_view(dataset.splits["val"])
     view = min(views)
-    if not any(frame.wanted.any() for frame in views[view]):
+    if not any(frame.is_target.any() for frame in views[view]):
         cause = f"the {view} validation images have no box, so they cannot select an epoch"
         raise Problem(f"{dataset.source}: {cause}")

@@ -22,7 +22,7 @@ COPY_WORDS = (
 COPY_MARK = re.compile(rf"(?<![a-z])({COPY_WORDS})(?![a-z])([ _-]?\d{{1,3}}(?!\d))?")
 
 
-def name_folders(frames: Sequence[Frame], rules: int) -> None:
+def name_folders(frames: Sequence[Frame], reader_version: int) -> None:
     """The innermost folder names a frame's clip, unless all frames of a view have that name in
     their paths, as with JPEGImages."""
     names = {id(frame): [clip_of(part) for part in frame.parts[:-1]] for frame in frames}
@@ -31,7 +31,8 @@ def name_folders(frames: Sequence[Frame], rules: int) -> None:
         paths = [set(names[id(frame)]) for frame in group]
         telling |= set.union(*paths) - set.intersection(*paths)
     for frame in frames:
-        frame.folder = clip_of(*[name for name in names[id(frame)] if name in telling or rules < 3])
+        its_names = [name for name in names[id(frame)] if name in telling or reader_version < 3]
+        frame.folder = clip_of(*its_names)
 
 
 def folder_name(frame: Frame) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from readers.checks import reading
 from readers.frames import (
     MAX_BOXES,
-    RULES,
+    READER_VERSION,
     Annotations,
     Categories,
     Frame,
@@ -54,7 +54,9 @@ class Labels:
         return self.by_place[self.index.find(category_id)]
 
 
-def to_coco(parts: Mapping[T, list[Image]], rules: int = RULES) -> dict[T, dict[str, Any]]:
+def to_coco(
+    parts: Mapping[T, list[Image]], reader_version: int = READER_VERSION
+) -> dict[T, dict[str, Any]]:
     """Each split's images -> its COCO. A box comes with corners, and its class's name as its
     `category_id`. Images and classes are numbered from 1, and all splits share the class ids."""
     cocos: dict[T, dict[str, Any]] = {}
@@ -70,7 +72,7 @@ def to_coco(parts: Mapping[T, list[Image]], rules: int = RULES) -> dict[T, dict[
     classes = {box["category_id"] for coco in cocos.values() for box in coco["annotations"]}
     ids = {name: number for number, name in enumerate(in_alphabetical_order(classes), start=1)}
     for coco in cocos.values():
-        if rules < 3:  # a stored run's predictions number the classes in order of appearance
+        if reader_version < 3:  # a stored run numbers the classes in order of appearance
             names = dict.fromkeys(box["category_id"] for box in coco["annotations"])
             ids = {name: number for number, name in enumerate(names)}
         coco["categories"] = [{"id": number, "name": name} for name, number in ids.items()]
@@ -128,7 +130,7 @@ def read_frames(coco: Any, labels: Labels) -> list[Frame]:
         frame.difficult = difficult[rows]
         frame.ignored = np.array(image.get(IGNORED, []), dtype=float).reshape(-1, 4)
         if "scene" in image and "frameID" in image:  # MAVREC's test files say which frames pair
-            frame.moment = f"scene {plain_id(image['scene'])} frame {plain_id(image['frameID'])}"
+            frame.pair_key = f"scene {plain_id(image['scene'])} frame {plain_id(image['frameID'])}"
         # MAVREC's streets are never empty, and its authors drop the frames that have no box.
         frame.labelled = bool(len(rows)) or not MAVREC_NAME.search(name)
         frames.append(frame)

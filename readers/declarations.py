@@ -42,7 +42,7 @@ class Splits:
         self.tree = tree
         self.files = files
         self.keys = {parts: key for key, parts in files.items()}
-        self.finder = Finder(files.items(), tree.rules)
+        self.finder = Finder(files.items(), tree.reader_version)
         self.found: dict[Key, tuple[str, Declaration]] = {}
         self.declared: set[tuple[Parts, str]] = set()  # the splits that are declared in each scope
         self.apply(yamls)

@@ -39,11 +39,11 @@ def locate_splits(tree: Tree, file: Path, paths: list[str], base: object) -> lis
     folders = [file.parent, tree.root]
     original = resolved(file.parent, base or "")
     if base and os.path.isdir(original):
-        nearby = [*folders, resolved(file.parent, "..")] if tree.rules > 2 else []
+        nearby = [*folders, resolved(file.parent, "..")] if tree.reader_version > 2 else []
         folders.insert(0, copy_of(original, paths, nearby))
         if not folders[0].samefile(original):
             tree.notes.append(f"{file}: the copy in {folders[0]} is read, and not {original}")
-    if tree.rules < 3:
+    if tree.reader_version < 3:
         return [locate(written, folders) for written in paths]
 
     places = locate_together(paths, folders)

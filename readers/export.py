@@ -42,8 +42,8 @@ def as_coco(frames: Sequence[Frame], ids: Categories) -> dict[str, Any]:
         scale = np.tile(np.divide(frame.file_size, frame.size), 2)
         if len(frame.ignored):
             images[-1][IGNORED] = (frame.ignored * scale).tolist()
-        if moment := re.fullmatch(r"scene (.+) frame (.+)", frame.moment):
-            images[-1] |= {"scene": moment[1], "frameID": moment[2]}
+        if mavrec := re.fullmatch(r"scene (.+) frame (.+)", frame.pair_key):
+            images[-1] |= {"scene": mavrec[1], "frameID": mavrec[2]}
         for row, bbox in enumerate(sv.xyxy_to_xywh(frame.boxes * scale).tolist()):
             box = {"id": len(boxes) + 1, "image_id": image_id, "bbox": bbox, "segmentation": []}
             box["category_id"] = category_ids[frame.labels[row]]

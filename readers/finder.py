@@ -42,8 +42,8 @@ def around(paths: list[Parts], folder: Parts) -> Iterator[list[Parts]]:
 
 
 class Finder:
-    def __init__(self, files: Iterable[tuple[Key, Parts]], rules: int) -> None:
-        self.rules = rules
+    def __init__(self, files: Iterable[tuple[Key, Parts]], reader_version: int) -> None:
+        self.reader_version = reader_version
         self.by_tail: dict[Key, list[Parts]] = defaultdict(list)  # a/b.png is also under b.png
         self.by_clip: dict[Key, list[Parts]] = defaultdict(list)  # a/b/c.png is under (a, c.png)
         self.folders: set[str] = set()
@@ -85,7 +85,7 @@ class Finder:
     def in_other_clip(self, file: Parts, written: Parts, source: Parts) -> bool:
         """Whether `file` only has the same name. A folder on another machine can be ignored, but
         day2/1.jpg is never day1/1.jpg."""
-        if self.rules < 3:
+        if self.reader_version < 3:
             return False
         shared = 1 + shared_depth(file[-2::-1], written[-2::-1])
         ours, theirs = file[:-shared], written[:-shared]  # without their common end

@@ -20,7 +20,7 @@ def fingerprint(dataset: Dataset) -> dict[str, str]:
         for view, group in by_view(frames).items():
             digest = hashlib.sha256(ascii(dataset.classes).encode())
             for frame in group:
-                image = frame.moment, frame.digest, float(frame.size[0]), float(frame.size[1])
+                image = frame.pair_key, frame.digest, float(frame.size[0]), float(frame.size[1])
                 flags = frame.crowd + 2 * frame.difficult
                 boxes = np.column_stack([frame.boxes, frame.labels, frame.areas, flags])
                 digest.update(ascii(image).encode())
@@ -60,7 +60,7 @@ def images_seen(dataset: Dataset, epochs: int) -> dict[str, str]:
 
 def data_record(dataset: Dataset) -> dict[str, Any]:
     return {
-        "rules": dataset.rules,
+        "rules": dataset.reader_version,
         "label": dataset.label,
         "mavrec": all(MAVREC_NAME.search(frame.name) for frame in dataset.frames()),
         "classes": dataset.classes,

@@ -16,7 +16,7 @@ from readers.checks import check_images
 from readers.classes import class_names
 from readers.clips import name_folders
 from readers.coco import find_coco
-from readers.frames import RULES, SPLITS, Annotations, Dataset, Frame
+from readers.frames import READER_VERSION, SPLITS, Annotations, Dataset, Frame
 from readers.jsonl import find_jsonl
 from readers.layout import DECLARATION_SUFFIXES, IMAGE_SUFFIXES, Tree
 from readers.visdrone import find_visdrone
@@ -30,13 +30,13 @@ INPUT_SUFFIXES = (".txt", ".xml", ".names", *DECLARATION_SUFFIXES, *IMAGE_SUFFIX
 
 
 def read_folders(
-    roots: Sequence[Path], needed: Collection[str] = SPLITS, rules: int = RULES
+    roots: Sequence[Path], needed: Collection[str] = SPLITS, reader_version: int = READER_VERSION
 ) -> Dataset:
     """Only the images of the `needed` splits are opened, so the others' may be absent."""
-    dataset = Dataset([], {}, {}, source=" ".join(map(str, roots)), rules=rules)
+    dataset = Dataset([], {}, {}, source=" ".join(map(str, roots)), reader_version=reader_version)
     sources: list[Annotations] = []
     for root, view in zip(roots, views_of_roots(roots), strict=True):
-        sources += read_tree(dataset, Tree(root, rules), view)
+        sources += read_tree(dataset, Tree(root, reader_version), view)
 
     dataset.classes = class_names(sources)
     given = {annotations.split for annotations in sources}
@@ -58,13 +58,13 @@ def read_folders(
             dataset.notes.append(f"{annotations.path}: its images are absent, so it is left out")
         elif annotations.split in needed:
             kept.append(annotations)
-            dataset.notes += leave_out_unlabelled(annotations, rules)
+            dataset.notes += leave_out_unlabelled(annotations, reader_version)
 
     check_images(kept)
     for annotations in sorted(kept, key=lambda each: SPLITS.index(each.split)):
         add_frames(dataset, annotations)
     for frames in dataset.splits.values():
-        name_folders(frames, rules)
+        name_folders(frames, reader_version)
     return dataset
 
 
@@ -86,7 +86,7 @@ def views_of_roots(roots: Sequence[Path]) -> list[str | None]:
 def read_tree(dataset: Dataset, tree: Tree, view: str | None) -> list[Annotations]:
     """Read one folder's annotations, and set each frame's view, to `view` if that is given."""
     sources = best_format(tree)
-    if tree.rules > 2:
+    if tree.reader_version > 2:
         sources = [part for annotations in sources for part in divide(annotations)]
     notes = list(dict.fromkeys(tree.notes))
     if not sources:
@@ -120,7 +120,7 @@ def set_views(frames: list[Frame], tree: Tree, given: str | None) -> None:
     that only some of the frames have is a class's name, such as `drone`, and no view."""
     views = [given or frame.view for frame in frames]
     by_name = [view_of(frame.path.name) or "" for frame in frames]
-    if tree.rules > 2 and set(by_name) == {"aerial", "ground"}:
+    if tree.reader_version > 2 and set(by_name) == {"aerial", "ground"}:
         views = [view or named for view, named in zip(views, by_name, strict=True)]
     if not all(views):
         views = [view_of(tree.root.resolve().name) or "main"] * len(frames)
@@ -132,7 +132,7 @@ def best_format(tree: Tree) -> list[Annotations]:
     """Read the first format that has a train split, or else the one with the most labelled images,
     since data sets are often converted only in part."""
     readers = [find_yolo] if tree.yaml else READERS
-    if tree.rules < 3:
+    if tree.reader_version < 3:
         readers = sorted(readers, key=lambda reader: reader is find_visdrone)
     best: list[Annotations] = []
     others: list[Annotations] = []
@@ -145,7 +145,7 @@ def best_format(tree: Tree) -> list[Annotations]:
                 raise
             tree.notes[earlier_notes:] = [f"not read: {problem}"]
             continue
-        if tree.rules < 3 and not best and any(each.split is None for each in sources):
+        if tree.reader_version < 3 and not best and any(each.split is None for each in sources):
             return sources
         if not best or is_better(sources, best):
             best, others = sources, others + best
@@ -153,11 +153,11 @@ def best_format(tree: Tree) -> list[Annotations]:
             others += sources
             del tree.notes[earlier_notes:]
         has_most_images = 2 * len(frames_in(best)) >= len(tree.ending(*IMAGE_SUFFIXES))
-        if has_train(best) and (has_most_images or tree.rules < 3):
+        if has_train(best) and (has_most_images or tree.reader_version < 3):
             break
     if others:
         tree.notes.append(f"{others[0].path}: its labels in a second format are not read")
-    if tree.rules > 2:
+    if tree.reader_version > 2:
         tree.notes += check_background(best, others)
     return best
 
@@ -209,9 +209,11 @@ def images_with_boxes(sources: list[Annotations]) -> int:
     return sum(len(frame.boxes) > 0 for frame in frames_in(sources))
 
 
-def leave_out_unlabelled(annotations: Annotations, rules: int = RULES) -> list[str]:
+def leave_out_unlabelled(
+    annotations: Annotations, reader_version: int = READER_VERSION
+) -> list[str]:
     count = sum(not frame.labelled for frame in annotations.frames)
-    if not count or rules == 1:
+    if not count or reader_version == 1:
         return []
     share = f"{count:,} of its {len(annotations.frames):,} images"
     annotations.frames = [frame for frame in annotations.frames if frame.labelled]
@@ -220,11 +222,11 @@ def leave_out_unlabelled(annotations: Annotations, rules: int = RULES) -> list[s
 
 def add_frames(dataset: Dataset, annotations: Annotations) -> None:
     """Check and clip the boxes, renumber the labels as the data set's, and add the frames."""
-    if dataset.rules == 1:  # those runs counted difficult objects like any other
+    if dataset.reader_version == 1:  # those runs counted difficult objects like any other
         for frame in annotations.frames:
             frame.difficult[:] = False
     else:
-        dataset.notes += check_sizes(annotations, dataset.rules)
+        dataset.notes += check_sizes(annotations, dataset.reader_version)
         check_boxes(annotations)
     dataset.notes += clip_boxes(annotations) + drop_empty_boxes(annotations)
 

@@ -10,9 +10,9 @@ import numpy as np
 from decode.tiles import WHOLE, Window
 
 SPLITS = ("train", "val", "test")
-# The version of the reading rules. A run records it, and its data is always read by that version,
-# so code under `rules < 3` exists only for runs that earlier releases stored.
-RULES = 3
+# A run records this as `rules`, and its data is always read as that version read it. So code for
+# versions below 3 exists only for the runs that earlier releases stored.
+READER_VERSION = 3
 MAX_BOXES = 10_000  # in one image
 FRACTIONS = (1, 1)  # the size of a frame whose boxes are fractions, until its file is opened
 NONE = np.empty(0)
@@ -33,7 +33,7 @@ class Frame:
     parts: tuple[str, ...] = ()  # of that path, below the data's root
     folder: str = ""  # the name in `parts` that tells its clip from others
     view: str = ""  # aerial, ground, or main where there is only one
-    moment: str = ""  # the pairing key, which the two frames of a pair share
+    pair_key: str = ""  # the two frames of a pair share it
     apply_exif: bool = False  # whether to rotate the pixels as the file says
     sideways: bool = False  # whether that rotation swaps width and height
     file_size: tuple[float, float] = (0, 0)  # of the pixels that are used
@@ -54,16 +54,16 @@ class Frame:
     @property
     def scene(self) -> str:
         """`scene 5` for a MAVREC frame, which names the same clip in every split; else empty."""
-        return self.moment.split(" frame ")[0] if self.moment.startswith("scene ") else ""
+        return self.pair_key.split(" frame ")[0] if self.pair_key.startswith("scene ") else ""
 
     @property
-    def wanted(self) -> np.ndarray:
+    def is_target(self) -> np.ndarray:
         """Which boxes are training targets and must be found."""
         return ~(self.crowd | self.difficult)
 
     def fractions(self) -> np.ndarray:
-        """The wanted boxes, as fractions of the image."""
-        return self.boxes[self.wanted] / (self.size * 2)
+        """The target boxes, as fractions of the image."""
+        return self.boxes[self.is_target] / (self.size * 2)
 
     def in_ignored_region(self, boxes: np.ndarray) -> np.ndarray:
         """Which of these boxes lie at least half in ignored regions, which is VisDrone's rule."""
@@ -77,12 +77,12 @@ class Frame:
                 inside[index] = 2 * covered.sum() >= covered.size > 0
         return inside
 
-    def keep(self, wanted: np.ndarray) -> None:
-        self.boxes = self.boxes[wanted]
-        self.labels = self.labels[wanted]
-        self.areas = self.areas[wanted]
-        self.crowd = self.crowd[wanted]
-        self.difficult = self.difficult[wanted]
+    def keep(self, mask: np.ndarray) -> None:
+        self.boxes = self.boxes[mask]
+        self.labels = self.labels[mask]
+        self.areas = self.areas[mask]
+        self.crowd = self.crowd[mask]
+        self.difficult = self.difficult[mask]
 
 
 @dataclass(eq=False)
@@ -117,7 +117,7 @@ class Dataset:
     held_out: dict[str, set[int]] = field(default_factory=dict)  # origins, by held-out split
     seen: set[int] = field(default_factory=set)  # origins of the starting model's training images
     selected_on: set[int] = field(default_factory=set)  # and of its validation images
-    rules: int = RULES  # the version of the reading rules
+    reader_version: int = READER_VERSION
 
     def frames(self) -> list[Frame]:
         return [frame for frames in self.splits.values() for frame in frames]
@@ -142,7 +142,7 @@ def has_area(boxes: np.ndarray) -> np.ndarray:
 
 def box_counts(frames: Sequence[Frame], classes: int) -> np.ndarray:
     """The number of target boxes of each class."""
-    labels = np.concatenate([frame.labels[frame.wanted] for frame in frames])
+    labels = np.concatenate([frame.labels[frame.is_target] for frame in frames])
     return np.bincount(labels, minlength=classes)
 
 

@@ -24,10 +24,10 @@ def hold_out(dataset: Dataset, pairs: Sequence[tuple[int, int]]) -> None:
     photos += [[frame] for index, frame in enumerate(frames) if index not in paired]
     if len(photos) < MIN_PHOTOS:
         return
-    if dataset.rules > 2:
+    if dataset.reader_version > 2:
         photos = with_copies(photos)
 
-    for how, groups in groupings(photos, dataset.rules).items():
+    for how, groups in groupings(photos, dataset.reader_version).items():
         chosen = choose(groups, dataset)
         for split, held in chosen.items():
             move(dataset, split, held)
@@ -39,11 +39,11 @@ def hold_out(dataset: Dataset, pairs: Sequence[tuple[int, int]]) -> None:
 
 
 def natural_order(photo: list[Frame]) -> str:
-    text = f"{folder_name(photo[0])} {photo[0].moment}"
+    text = f"{folder_name(photo[0])} {photo[0].pair_key}"
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), text)
 
 
-def groupings(photos: list[list[Frame]], rules: int) -> dict[str, Groups]:
+def groupings(photos: list[list[Frame]], reader_version: int) -> dict[str, Groups]:
     """The ways to group the frames. The one that leaks least between splits comes first."""
     ways: dict[str, Groups] = defaultdict(lambda: defaultdict(list))
     sequences = defaultdict(list)
@@ -51,7 +51,7 @@ def groupings(photos: list[list[Frame]], rules: int) -> dict[str, Groups]:
         folder, clip = folder_name(photo[0]), clip_name(photo[0])
         ways["as whole folders"][folder] += photo
         ways["in groups of similar names"][clip] += photo
-        sequences[(folder, clip) if rules > 2 else ()].append(photo)
+        sequences[(folder, clip) if reader_version > 2 else ()].append(photo)
 
     # A stretch takes the same part of every clip, so it has some of bus_* and some of car_*.
     for sequence in sequences.values():
@@ -63,7 +63,7 @@ def groupings(photos: list[list[Frame]], rules: int) -> dict[str, Groups]:
 
 
 def classes_in(frames: Sequence[Frame]) -> Counter[int]:
-    return Counter(label for frame in frames for label in frame.labels[frame.wanted].tolist())
+    return Counter(label for frame in frames for label in frame.labels[frame.is_target].tolist())
 
 
 def choose(groups: Groups, dataset: Dataset) -> Groups:
@@ -74,7 +74,7 @@ def choose(groups: Groups, dataset: Dataset) -> Groups:
     seen = dataset.seen
     min_frames: float = total // 2 + 1
     min_boxes = {label: count // 2 + 1 for label, count in in_train.items()}
-    if dataset.rules < 3:  # a stored run keeps the frames that it held out
+    if dataset.reader_version < 3:  # a stored run keeps the frames that it held out
         seen, min_frames, min_boxes = set(), total / 3, dict.fromkeys(in_train, 1)
 
     def small_first_then_scattered(name: str) -> tuple[float, int]:
@@ -108,7 +108,7 @@ def move(dataset: Dataset, split: str, held: Sequence[Frame]) -> None:
     dataset.splits["train"] = [frame for frame in frames if id(frame) not in ids]
     dataset.splits[split] = [frame for frame in frames if id(frame) in ids]
     dataset.splits = {name: dataset.splits[name] for name in SPLITS if dataset.splits.get(name)}
-    if dataset.rules > 2:  # earlier versions could put identical files in different splits
+    if dataset.reader_version > 2:  # earlier versions could put identical files in different splits
         dataset.held_out[split] = {frame.origin for frame in held}
     for frame in held:
         dataset.category_ids[split, frame.view] = dataset.category_ids["train", frame.view]

@@ -54,7 +54,7 @@ def read_label_files(
 
     sources = []
     entries = {split: list(map(entry_of, keys)) for split, keys in keys_of_split.items()}
-    for split, coco in to_coco(entries, tree.rules).items():
+    for split, coco in to_coco(entries, tree.reader_version).items():
         keys = keys_of_split[split]
         annotations, _ = read_coco(tree.path(labels.get(keys[0], names[keys[0]])).parent, coco)
         for key, frame in zip(keys, annotations.frames, strict=True):
@@ -72,7 +72,7 @@ def by_image(tree: Tree, files: Sequence[Parts]) -> dict[Key, Parts]:
     """Each label file, by its image's key. A label in a folder with an unusual name takes the image
     of its stem whose folder is the most similar, unless that folder has labels of its own."""
     labels = {key_of(parts): parts for parts in files}
-    if tree.rules < 3:
+    if tree.reader_version < 3:
         return labels
     images = set(map(key_of, tree.ending(*IMAGE_SUFFIXES)))
     taken = {key[:-1] for key in images.intersection(map(key_of, tree.ending(".txt", ".xml")))}

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from readers.finder import Finder, Parts
-from readers.frames import RULES
+from readers.frames import READER_VERSION
 from readers.words import fold, stem_of
 from runtime.cli import Problem
 
@@ -58,8 +58,8 @@ def output_marks(folder: Path) -> list[str]:
 class Tree:
     """All files below a folder. Given a data.yaml, the files beside it and those that it names."""
 
-    def __init__(self, given: Path, rules: int = RULES) -> None:
-        self.rules = rules
+    def __init__(self, given: Path, reader_version: int = READER_VERSION) -> None:
+        self.reader_version = reader_version
         self.notes: list[str] = []  # on what was skipped
         self.coco_files: list[Parts] = []  # whether they were used or not
         self.read: set[Path] = set()  # the COCO files, declarations and lists that were used
@@ -69,13 +69,13 @@ class Tree:
             raise Problem(f"{given}: it does not exist; give a data set's folder, or its data.yaml")
         if not given.is_dir() and not self.yaml.lower().endswith(DECLARATION_SUFFIXES):
             raise Problem(f"{given}: give a data set's folder, or its data.yaml")
-        self.is_export = rules > 2 and bool(output_marks(self.root))
+        self.is_export = reader_version > 2 and bool(output_marks(self.root))
         self.files = dict.fromkeys(walk(self.root, lambda path: bool(self.yaml) or self.skip(path)))
 
     def skip(self, folder: Path) -> bool:
         """Our own runs and exports are not read when they merely lie inside the data."""
         is_given = self.is_export and folder == self.root / "dataset"  # detect.py's own export
-        marks = [] if is_given or self.rules < 3 else output_marks(folder)
+        marks = [] if is_given or self.reader_version < 3 else output_marks(folder)
         if marks:
             advice = f"to read it, give it as the data, or delete its {' and '.join(marks)}"
             self.notes.append(f"{folder} was written by CrossVL, so it is not read; {advice}")
@@ -91,7 +91,7 @@ class Tree:
     @cached_property
     def images(self) -> Finder:
         images = self.ending(*IMAGE_SUFFIXES)
-        return Finder([(tuple(map(fold, image)), image) for image in images], self.rules)
+        return Finder([(tuple(map(fold, image)), image) for image in images], self.reader_version)
 
     def include(self, path: Path) -> Parts:
         """Add the files of a declared folder, or of a list's folder, and their labels."""

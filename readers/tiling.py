@@ -18,7 +18,9 @@ def with_tiles(frames: Sequence[Frame], n: int) -> list[Frame]:
         result.append(frame)
         for number, window in enumerate(windows(n)[1:]):
             tile = cut_tile(frame, window)
-            tile.moment = f"{frame.moment} #{number}"  # it pairs with the same tile of the partner
+            tile.pair_key = (
+                f"{frame.pair_key} #{number}"  # it pairs with the same tile of the partner
+            )
             result.append(tile)
     return result
 

@@ -54,7 +54,8 @@ def find_yolo(tree: Tree) -> list[Annotations]:
         boxes = read_boxes(rows[label], declared or class_list(label[:-1]), has_polygons)
         image: Image = {"width": 1, "height": 1, "annotations": boxes}
         original = tree.path(label).parent.parent / "annotations" / label[-1]
-        if tree.rules > 2 and visdrone.is_visdrone(original):  # converters drop ignored regions
+        if tree.reader_version > 2 and visdrone.is_visdrone(original):
+            # Converters drop the ignored regions.
             image[IGNORED] = visdrone.read_file(original)[IGNORED]
         return image
 

@@ -34,8 +34,8 @@ def best_possible_map(frames: Sequence[Frame], classes: int) -> float | None:
     frames = frames[:: math.ceil(len(frames) / SAMPLE)]
     perfect = []
     for frame in frames:
-        boxes = from_bins(to_bins(frame.boxes[frame.wanted], frame.size), frame.size)
-        perfect.append(sv.Detections(boxes, class_id=frame.labels[frame.wanted]))
+        boxes = from_bins(to_bins(frame.boxes[frame.is_target], frame.size), frame.size)
+        perfect.append(sv.Detections(boxes, class_id=frame.labels[frame.is_target]))
     (mean_ap,) = weighted_maps(frames, perfect, classes, np.ones((1, len(frames))))
     return None if np.isnan(mean_ap) else float(mean_ap)
 

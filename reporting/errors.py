@@ -56,15 +56,15 @@ class Matches:
             true_id[its_rows] = image["dtMatches"][0]
             counts[its_rows] = np.logical_not(image["dtIgnore"][0])
 
-        wanted = np.concatenate([frame.wanted for frame in frames])
-        true = np.zeros(len(wanted), TRUE)
+        is_target = np.concatenate([frame.is_target for frame in frames])
+        true = np.zeros(len(is_target), TRUE)
         true["frame"] = np.repeat(range(len(frames)), [len(frame.boxes) for frame in frames])
         true["bbox"] = sv.xyxy_to_xywh(np.concatenate([frame.boxes for frame in frames]))
         true["area"] = np.concatenate([frame.areas for frame in frames])
         true["label"] = np.concatenate([frame.labels for frame in frames])
         true["found_at"] = -np.inf
         true["found_at"][true_id[true_id > 0] - 1] = rows[true_id > 0, 5]
-        self.true = true[wanted]
+        self.true = true[is_target]
 
         detected = np.zeros(len(rows), DETECTED)
         detected["frame"], detected["bbox"] = rows[:, 0], rows[:, 1:5]

@@ -117,7 +117,7 @@ def sheet(frames: Sequence[Frame], boxes_in: Callable[..., Any], dataset: Datase
     """Draw a row for each view, with the ground on top and the frames of a pair in one column."""
     rows: dict[str, list[Image.Image]] = {}
     key: dict[str, Any] = {}
-    for frame in sorted(frames, key=lambda frame: frame.moment):
+    for frame in sorted(frames, key=lambda frame: frame.pair_key):
         found = boxes_in(frame)
         boxes = boxes_of(found, [dataset.classes[label] for label in found.class_id])
         key |= {name: colour for _, name, colour in boxes}

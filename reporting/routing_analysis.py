@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from decode.fast_path import standing_in
+from decode.fast_path import overriding
 from readers.frames import Frame
 
 FILE = "scores/routing.json"  # in the selected epoch
@@ -29,7 +29,7 @@ def measure(cpa: Any, frames: Sequence[Frame], passes: Iterable[object]) -> dict
         return plain(*arguments)
 
     routed = []  # of each batch's last call, which is that of the losses
-    with standing_in([(cpa, "route", route)]):
+    with overriding([(cpa, "route", route)]):
         for _ in passes:
             routed.append(calls[-1])
             calls.clear()
@@ -39,7 +39,7 @@ def measure(cpa: Any, frames: Sequence[Frame], passes: Iterable[object]) -> dict
     result: dict[str, Any] = {
         "pathways": list(cpa.pathways),
         "view": [frame.view for frame in frames],
-        "objects": [int(frame.wanted.sum()) for frame in frames],
+        "objects": [int(frame.is_target.sum()) for frame in frames],
     }
     for name, stats in zip(TEXTS, (text_stats, held), strict=True):
         out = cpa.route(visual_stats, stats, *others)

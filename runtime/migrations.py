@@ -16,7 +16,7 @@ INCIDENTAL_FILES = {
 
 def from_format_1(config: dict[str, Any]) -> dict[str, Any]:
     """Format 1 had a hash for each file, and a list of the edits made during the run. Its data
-    was read by the first rules: see readers/folders.py."""
+    was read by version 1 of the readers."""
     code = config.pop("code")
     for file in INCIDENTAL_FILES:
         code.pop(file, None)

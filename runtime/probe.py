@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from decode.fast_generate import check_arguments
-from decode.fast_path import TOLERANCE, Disagreement, FastPath, standing_in
+from decode.fast_path import TOLERANCE, Disagreement, FastPath, overriding
 from decode.loading import load_florence
 from decode.scores import QUANTILES
 from decode.stock import StockFlorence
@@ -65,7 +65,7 @@ def run(net: Any) -> Probe:
     pixels = torch.from_numpy(noise).to(florence.device)
     net.max_length = min(max_length, TOKENS)
     try:
-        with torch.random.fork_rng(devices=[]), standing_in([(florence, "generate", generate)]):
+        with torch.random.fork_rng(devices=[]), overriding([(florence, "generate", generate)]):
             torch.manual_seed(0)  # a fork may sample
             with Operations() as operations:
                 outputs = net.generate([pixels])

@@ -40,7 +40,9 @@ def test_a_perfect_detector_loses_and_doubles_nothing_at_the_cuts(n, seed):
 
 def test_tiles_pair_as_their_frames_do():
     frames = [
-        frame_with([1, 1, 9, 9], [0], view=view, moment=moment) for view in ("ground", "aerial") for moment in "ab"
+        frame_with([1, 1, 9, 9], [0], view=view, pair_key=pair_key)
+        for view in ("ground", "aerial")
+        for pair_key in "ab"
     ]
     parts = with_tiles(frames, 2)
     pairs = [(parts[ground], parts[aerial]) for ground, aerial in find_pairs(parts)]

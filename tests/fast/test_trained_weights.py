@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 from transformers.modeling_outputs import BaseModelOutput
 
 from decode import Grammar, Vocabulary, microsoft
-from decode.fast_path import standing_in
+from decode.fast_path import overriding
 from decode.processor import make_processor
 from fast.training import FastTraining
 from model import Batch
@@ -82,6 +82,6 @@ def test_on_english_the_token_loop_writes_what_generate_does(model, dtype):
         return tokenizer.decode(out.sequences[0], skip_special_tokens=True)
 
     expected = written(florence.model.language_model.encoder(inputs_embeds=embeds)[0], florence.generate)
-    with torch.autocast(DEVICE.type, dtype, enabled=dtype != torch.float32), standing_in(detector.fast_path(1)[1]):
+    with torch.autocast(DEVICE.type, dtype, enabled=dtype != torch.float32), overriding(detector.fast_path(1)[1]):
         ours = written(florence.model.language_model.encoder(inputs_embeds=embeds)[0], florence.generate)
     assert ours == expected and "drone" in ours and detector.fast.on

@@ -91,7 +91,7 @@ def test_a_detector_that_is_scored_on_the_export_joins_the_report(tmp_path):
 
 def test_predictions_keep_their_classes_when_a_stored_run_numbers_them_otherwise(tmp_path):
     write_visdrone(tmp_path / "data")
-    old, new = (load_dataset([tmp_path / "data"], rules=rules) for rules in (2, 3))
+    old, new = (load_dataset([tmp_path / "data"], reader_version=reader_version) for reader_version in (2, 3))
     assert (old.category_ids["val", "aerial"]["van"], new.category_ids["val", "aerial"]["car"]) == (1, 1)
     figures = truth_of(new.splits["val"]) | {"category_ids": new.category_ids["val", "aerial"]}
     save_json(tmp_path / "scores/val-aerial.json", figures)

@@ -122,7 +122,7 @@ def test_mavrecs_frames_with_no_box_are_left_out_except_by_a_run_that_began_with
 
     began = Run(tmp_path / "run")
     record = {"settings": read_config([*QUICK, "--data", str(root), "--epochs", "1"]).settings(), "weights": ""}
-    record |= data_record(load_dataset([root], rules=1))
+    record |= data_record(load_dataset([root], reader_version=1))
     save_json(began.config_file, record | {"format": 1, "code": {}, "code_changes": []})
     train(root, began.folder, "--epochs", 1)
     assert "8 train, 8 val, 8 test" in capsys.readouterr().err

@@ -110,7 +110,7 @@ def test_an_absent_clips_frames_have_no_stand_ins(tmp_path, kind, here, absent, 
     assert list(contents(loaded)) == [("train", stem) for stem in train_stems]
     assert any("val." in note for note in loaded.notes)
     if train_stems == "c":  # a stored run reads its data as it did
-        assert "val" in load_dataset([tmp_path], rules=2).splits
+        assert "val" in load_dataset([tmp_path], reader_version=2).splits
 
 
 @pytest.mark.parametrize("written", ["C:\\me\\shots\\", "/data/upload/1/", "images/", ""])
@@ -135,7 +135,7 @@ def test_a_stored_run_still_reads_the_format_that_had_its_train_split(tmp_path):
     (tmp_path / "one.txt").write_text("a\nb")
     (tmp_path / "two.txt").write_text("c")
     save_json(tmp_path / "val.json", coco_of(["c.jpg"]))
-    assert list(contents(load_dataset([tmp_path], rules=2))) == [("train", "a"), ("train", "b"), ("val", "c")]
+    assert list(contents(load_dataset([tmp_path], reader_version=2))) == [("train", "a"), ("train", "b"), ("val", "c")]
 
 
 @pytest.mark.parametrize(

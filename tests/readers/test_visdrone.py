@@ -41,7 +41,7 @@ def test_a_converter_loses_no_ignored_region(tmp_path, converted):
         givens[tmp_path / "a.yaml"] = "vehicle"
         splits = "train: VisDrone2019-DET-train/images\nval: VisDrone2019-DET-val/images"
         (tmp_path / "a.yaml").write_text(f"{splits}\nnames: [vehicle]")
-        assert load_dataset([tmp_path], rules=2).classes == ["vehicle"]  # as a stored run read it
+        assert load_dataset([tmp_path], reader_version=2).classes == ["vehicle"]  # as a stored run read it
     for given, name in givens.items():
         loaded = load_dataset([given])
         assert list(contents(loaded).values()) == [[(name, [8, 6, 24, 18])]] * 2

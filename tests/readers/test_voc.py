@@ -64,7 +64,7 @@ def test_a_difficult_object_counts_neither_for_nor_against(tmp_path):
     hard = "<difficult>1</difficult><bndbox><xmin>31</xmin><ymin>21</ymin><xmax>60</xmax><ymax>44</ymax></bndbox>"
     write_voc(tmp_path / "val", "a", hard)
     (frame,) = load_dataset([tmp_path]).splits["val"]
-    assert frame.wanted.tolist() == [True, False]
+    assert frame.is_target.tolist() == [True, False]
     easy, hard, inside_it = [8, 6, 24, 18], [30, 20, 60, 44], [31, 21, 36, 26]
     for boxes, expected in (([easy], 100), ([hard, easy], 100), ([hard], 0), ([inside_it, easy], 50)):
         found = sv.Detections(np.array(boxes, dtype=float), class_id=np.zeros(len(boxes), dtype=int))
@@ -88,6 +88,6 @@ def test_a_stale_size_gives_way_to_the_file_or_is_named(tmp_path):
     write("a", 70), write("b", 24)
     frames = load_dataset([tmp_path]).splits["train"]
     assert [(frame.size, frame.boxes[0, 2]) for frame in frames] == [((128, 96), 70), ((128, 96), 24)]
-    assert load_dataset([tmp_path], rules=2).splits["train"][0].size == (64, 48)
+    assert load_dataset([tmp_path], reader_version=2).splits["train"][0].size == (64, 48)
     write("c", 24)
     assert "a.jpg is 128x96, and its declared size is 64x48, but its boxes fit only" in refusal(call, "data", tmp_path)
