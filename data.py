@@ -35,7 +35,7 @@ from readers.cache_filler import CacheFiller
 from readers.checks import check_classes, check_leaks, check_pairs, check_splits, check_views
 from readers.classes import choose_classes
 from readers.export import write_dataset
-from readers.fingerprint import digests_in, fingerprint
+from readers.fingerprint import digests_in, fingerprint, with_resaved
 from readers.folders import read_folders
 from readers.frames import READER_VERSION, SPLITS, Dataset, Frame, by_view
 from readers.holdout import hold_out, hold_out_again
@@ -65,8 +65,9 @@ def load_dataset(
     but never from what `model` was trained on; or it is taken from a run's record, `held_out`."""
     dataset = read_folders([Path(folder) for folder in folders], needed, reader_version)
     if model:
-        dataset.seen = trained_on(model, folders)
-        dataset.selected_on = digests_in(recorded_in(model).get("selected_on", ""))
+        selected_on = digests_in(recorded_in(model).get("selected_on", ""))
+        dataset.seen = with_resaved(trained_on(model, folders), dataset)
+        dataset.selected_on = with_resaved(selected_on, dataset)
     for frames in dataset.splits.values():
         set_pair_keys(frames, reader_version)
     first_split = next(iter(dataset.splits.values()), [])

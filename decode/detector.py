@@ -136,7 +136,7 @@ class Detector:
             yield from outputs
 
     def fast_path(self, count: int | None) -> tuple[int, list[Override]]:
-        """How many of `count` images to decode together, and the fast methods that override the plain ones."""
+        """How many of `count` images to decode together, and the fast methods to use."""
         rows = self.most_rows()
         if count:
             rows = min(rows, count)

@@ -3,6 +3,7 @@ scored on its training images."""
 
 import hashlib
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -48,14 +49,32 @@ def digests_in(text: str) -> set[int]:
     return {int(digest, 16) for digest in text.split()}
 
 
+def label_digest(frame: Frame) -> int:
+    """Of its name and boxes, which stay the same when its image is resized or converted."""
+    return zlib.crc32(ascii(frame.path.stem).encode()) << 32 | frame.signature
+
+
 def images_seen(dataset: Dataset, epochs: int) -> dict[str, str]:
     """For a checkpoint: the training and validation images of it and of its ancestors."""
-    trained_on = {frame.origin for frame in dataset.splits["train"] if epochs}
-    selected_on = {frame.origin for frame in dataset.splits.get("val", [])}
+    uses = Counter(frame.signature for frame in dataset.frames())
+
+    def digests_of(split: str) -> set[int]:
+        digests = set()
+        for frame in dataset.splits.get(split, []):
+            digests.add(frame.origin)
+            if frame.signature and uses[frame.signature] == 1:  # shared boxes identify no image
+                digests.add(label_digest(frame))
+        return digests
+
     return {
-        "trained_on": as_text(dataset.seen | trained_on),
-        "selected_on": as_text(dataset.selected_on | selected_on),
+        "trained_on": as_text(dataset.seen | (digests_of("train") if epochs else set())),
+        "selected_on": as_text(dataset.selected_on | digests_of("val")),
     }
+
+
+def with_resaved(digests: set[int], dataset: Dataset) -> set[int]:
+    """A checkpoint's digests, and the new origins of those images that were saved anew since."""
+    return digests | {frame.origin for frame in dataset.frames() if label_digest(frame) in digests}
 
 
 def data_record(dataset: Dataset) -> dict[str, Any]:

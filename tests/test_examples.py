@@ -44,7 +44,8 @@ def test_it_trains_selects_and_appears_in_the_report(model, scenes, tmp_path):
     assert list(result["candidates"]) == ["2", "3", "4"] and set(result["test"]) == {"aerial", "ground"}
     assert result["val"]["aerial"]["scored"]["mAP"] == max(result["candidates"].values())
     later = load_dataset([scenes], model=str(tmp_path / "runs/mine"))
-    assert [later.seen, later.selected_on] == [{f.origin for f in later.splits[split]} for split in ("train", "val")]
+    for split, digests in (("train", later.seen), ("val", later.selected_on)):
+        assert [f.path for f in later.frames() if f.origin in digests] == [f.path for f in later.splits[split]]
     assert "already holds" in refusal(call, "examples.detr", *flags)
     call("report", tmp_path / "runs")
     assert "| mine" in (tmp_path / "runs/report.md").read_text("utf-8")

@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 from helpers import call, refusal, save_image, save_json, train, write_split
+from PIL import Image
 
 from data import find_pairs, load_dataset, load_run_data
 from readers.fingerprint import fingerprint
@@ -199,3 +200,41 @@ def test_a_new_clip_is_unseen_though_its_frames_have_old_names_and_a_new_class_l
     shutil.rmtree(data / "tuesday")
     write_photos(data, {"monday/JPEGImages/kayak": "c"})
     assert json.loads(call("evaluate", run, "--json"))["paper"] == Run(run).result()["val"]["main"]["paper"]
+
+
+@pytest.mark.parametrize("suffix, size", [(".png", (32, 24)), (".jpg", (64, 48))])
+def test_photos_that_were_resized_or_converted_since_training_are_still_known(tmp_path, suffix, size):
+    data, first, second = tmp_path / "data", Run(tmp_path / "first"), Run(tmp_path / "second")
+
+    def add_photos(numbers):
+        write_photos(data, {f"IMG_{number}": "" for number in numbers})
+        for number in numbers:
+            (data / f"IMG_{number}.txt").write_text(f"0 .{300 + number} .5 .2 .2\n1 .5 .5 .3 .3")
+
+    def names(run, *splits):
+        return {frame.path.stem for split in splits for frame in load_run_data(run).splits[split]}
+
+    add_photos(range(20, 40))
+    train(data, first.folder, "--method", "cpa", "--epochs", 1, "--classes", "a")
+    trained, validated = names(first, "train"), names(first, "val")
+    for path in list(data.glob("*.png")):
+        smaller = Image.open(path).resize(size)
+        path.unlink()
+        smaller.save(path.with_suffix(suffix))
+    add_photos(range(20))
+    assert json.loads(call("evaluate", first.folder, "--data", data, "--json"))["images"] == 40 - len(trained)
+    train(data, second.folder, "--method", "cpa", "--epochs", 1, "--model", first.folder)
+    assert not trained & names(second, "val", "test") and not validated & names(second, "test")
+
+    for number in range(20, 40):  # another site's photos, under the same names
+        (data / f"IMG_{number}.txt").write_text(f"0 .5 .{300 + number} .2 .2")
+    assert json.loads(call("evaluate", first.folder, "--data", data, "--json"))["images"] == 40
+
+
+def test_boxes_that_every_photo_has_identify_none(tmp_path):
+    for site in ("here", "there"):
+        write_photos(tmp_path / site, {str(n): "" for n in range(20)}, {str(n): [n, len(site)] for n in range(20)})
+        for number in range(20):
+            (tmp_path / site / f"{number}.txt").write_text("0 .5 .5 1 1")
+    train(tmp_path / "here", tmp_path / "run", "--method", "cpa", "--epochs", 1)
+    assert json.loads(call("evaluate", tmp_path / "run", "--data", tmp_path / "there", "--json"))["images"] == 20
