@@ -117,6 +117,8 @@ def main() -> None:
                 export.finish(net.vocabulary.classes)
 
     print(f"{counts['boxes']:,} boxes in {counts['frames']:,} image(s): {records_file}")
+    if options.pictures:
+        print(f"annotated copies: {out}")
     if export:
         print(f"model-labelled {options.export} data, to be checked before use: {export.folder}")
     for cause in cut_off_causes(counts["cut_off"], counts["looping"]):

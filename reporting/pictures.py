@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -63,11 +64,14 @@ def annotate(image: Image.Image, boxes: Sequence[Box], most_names: float = math.
     for corners, name, colour in boxes:
         if written == most_names:
             break
-        left, top, _, bottom = corners.tolist()
-        for y in (top, bottom + size + 4, top + size + 4, bottom):  # outside first, then inside
-            patch = patch_for(image, name, (left, y), size)
+        left, top, right, bottom = corners.tolist()
+        start, _, end, _ = patch_for(image, name, (left, top), size)
+        lefts = left, right - (end - start)  # in line with the box's left edge, or its right one
+        bottoms = top, bottom + size + 5, top + size + 4, bottom  # outside first, then inside
+        for corner in product(lefts, bottoms):
+            patch = patch_for(image, name, corner, size)
             if not any(overlap(patch, other) for other in taken):
-                write(image, name, (left, y), size, colour)
+                write(image, name, corner, size, colour)
                 taken.append(patch)
                 written += 1
                 break

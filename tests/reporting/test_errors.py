@@ -149,3 +149,10 @@ def test_a_box_that_fills_the_frame_has_room_for_two_names():
     boxes = [(np.array([0, 0, 99, 99]), "car", colour) for colour in ("yellow", "red")]
     picture = pictures.annotate(Image.new("RGB", (100, 100)), boxes)
     assert (picture.getpixel((4, 2)), picture.getpixel((4, 88))) == ((255, 255, 0), (255, 0, 0))
+
+
+def test_a_name_moves_left_of_its_neighbours():
+    corners = [[80.3, 48.7, 107.9, 70], [27.7, 38, 48.3, 55.7], [48.3, 31.8, 67.3, 56.7]]
+    boxes = list(zip(np.array(corners), ["car 0.90", "person 0.83", "van 0.78"], ["red", "lime", "blue"], strict=True))
+    picture = np.asarray(pictures.annotate(Image.new("RGB", (128, 128)), boxes))
+    assert (picture[:, :20] == (0, 255, 0)).all(2).any()
