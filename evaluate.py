@@ -5,7 +5,7 @@
     python evaluate.py --predictions P.json --annotations A.json --json
     python evaluate.py --predictions P.json --data PHOTOS --split test
     python evaluate.py runs/both-42 --split test --threshold best    # with precision and recall
-    python evaluate.py runs/both-42 --explain why    # a page on what it gets wrong
+    python evaluate.py runs/both-42 --explain runs/errors    # a page on what it gets wrong
     torchrun --nproc-per-node 8 evaluate.py runs/both-42
 
 There are always two kinds of mAP. `paper` gives every box the same score, as the paper does, and
