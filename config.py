@@ -18,8 +18,8 @@ import tyro
 import demo
 from decode.loading import find_checkpoint
 from decode.tiles import MAX_TILES
-from readers.fingerprint import images_seen
 from readers.frames import READER_VERSION, Dataset
+from readers.seen import images_seen
 from runtime.cli import Problem, Switch, in_a_study
 from runtime.files import read_json
 from runtime.parallel import CORES, Precision

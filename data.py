@@ -34,12 +34,14 @@ from readers.augment import Augmentation, Variant
 from readers.cache_filler import CacheFiller
 from readers.checks import check_classes, check_leaks, check_pairs, check_splits, check_views
 from readers.classes import choose_classes
+from readers.clips import plain_name
 from readers.export import write_dataset
-from readers.fingerprint import digests_in, fingerprint, with_resaved
+from readers.fingerprint import fingerprint
 from readers.folders import read_folders
 from readers.frames import READER_VERSION, SPLITS, Dataset, Frame, by_view
 from readers.holdout import hold_out, hold_out_again
 from readers.images import FrameCache, save_image
+from readers.seen import digests_in, with_resaved
 from readers.tiling import with_tiles
 from readers.words import MAVREC_NAME, clip_of, fold, without_view_words
 from reporting import describe, pictures
@@ -64,10 +66,6 @@ def load_dataset(
     `strict` refuses `classes` that the data lacks. A split that it lacks is held out of train,
     but never from what `model` was trained on; or it is taken from a run's record, `held_out`."""
     dataset = read_folders([Path(folder) for folder in folders], needed, reader_version)
-    if model:
-        selected_on = digests_in(recorded_in(model).get("selected_on", ""))
-        dataset.seen = with_resaved(trained_on(model, folders), dataset)
-        dataset.selected_on = with_resaved(selected_on, dataset)
     for frames in dataset.splits.values():
         set_pair_keys(frames, reader_version)
     first_split = next(iter(dataset.splits.values()), [])
@@ -76,6 +74,10 @@ def load_dataset(
 
     if reader_version > 2:
         choose_classes(dataset, classes, strict)
+    if model:
+        selected_on = digests_in(recorded_in(model).get("selected_on", ""))
+        dataset.seen = with_resaved(trained_on(model, folders), dataset)
+        dataset.selected_on = with_resaved(selected_on, dataset)
     if held_out is not None:
         hold_out_again(dataset, {split: digests_in(text) for split, text in held_out.items()})
     elif dataset.lacking and "train" in dataset.splits:
@@ -140,9 +142,9 @@ def load_run_data(
     hashes = fingerprint(dataset)
     for part, stored in config["data"].items():
         if part.split()[0] in needed and hashes.get(part) != stored:
-            fault = "has changed since it was trained" if part in hashes else "is not there now"
+            fault = f"its {part.removesuffix(' main')} data has changed since training, or is gone"
             advice = "evaluate.py takes other data with --data"
-            raise Problem(f"{run.folder}: its {part} data {fault}; {advice}")
+            raise Problem(f"{run.folder}: {fault}; {advice}")
     return dataset
 
 
@@ -177,23 +179,24 @@ def trained_on(model: str, folders: Sequence[Path | str]) -> set[int]:
 
 def set_pair_keys(frames: Sequence[Frame], reader_version: int) -> None:
     """In MAVREC, the key is the scene and frame number in a file's name. Elsewhere it is the
-    name without its view word, and its clip's folder too where a view repeats that name."""
-    plain = without_view_words if reader_version > 1 else fold
+    name without its view word, and its clip's folder too if the clips repeat names."""
     others = []
     for frame in frames:
         mavrec = MAVREC_NAME.search(frame.path.name)  # scene_5_..._000123.PNG
         if mavrec:
             frame.pair_key = f"scene {int(mavrec['scene'])} frame {int(mavrec['frame'])}"
         elif not frame.pair_key:  # unless its COCO entry has a `scene` and a `frameID`
-            frame.pair_key = plain(frame.path.stem)
+            plain = without_view_words if reader_version > 1 else fold
+            frame.pair_key = plain_name(frame) if reader_version > 2 else plain(frame.path.stem)
             others.append(frame)
 
     uses = Counter((frame.view, frame.pair_key) for frame in others)
     repeated = {name for (_, name), count in uses.items() if count > 1}
     for frame in others:
-        if frame.pair_key in repeated:
-            folder = frame.folder if reader_version > 2 else clip_of(*frame.path.parent.parts)
-            frame.pair_key = f"{folder}/{frame.pair_key}"
+        if repeated and reader_version > 2:
+            frame.pair_key = f"{frame.folder}/{frame.pair_key}"
+        elif frame.pair_key in repeated:
+            frame.pair_key = f"{clip_of(*frame.path.parent.parts)}/{frame.pair_key}"
 
 
 def find_pairs(frames: Sequence[Frame]) -> list[tuple[int, int]]:

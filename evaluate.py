@@ -43,10 +43,11 @@ from readers import predictions
 from readers.classes import add_learned_classes
 from readers.coco import find_images_for
 from readers.cocoeval import MAX_DETECTIONS, result_rows, truth_as_coco
-from readers.fingerprint import digests_in, truth_of
+from readers.fingerprint import truth_of
 from readers.frames import Dataset, Frame, box_counts, by_view
 from readers.holdout import hold_out_unseen
 from readers.images import FrameCache
+from readers.seen import digests_in
 from readers.tiling import with_tiles
 from reporting import diagnosis, explain, terminal
 from reporting.errors import Matches

@@ -29,9 +29,9 @@ from decode.loading import quiet_transformers
 from decode.names import labels_for
 from evaluate import score
 from readers.augment import Augmentation, Variant, change_pixels
-from readers.fingerprint import images_seen
 from readers.frames import Frame, by_view
 from readers.images import FrameCache
+from readers.seen import images_seen
 from reporting import experiments, results, routing_analysis, tables, terminal
 from runtime.cli import Problem, one_line_errors, progress
 from runtime.files import is_unused, write_json

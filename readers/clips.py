@@ -23,16 +23,34 @@ COPY_MARK = re.compile(rf"(?<![a-z])({COPY_WORDS})(?![a-z])([ _-]?\d{{1,3}}(?!\d
 
 
 def name_folders(frames: Sequence[Frame], reader_version: int) -> None:
-    """The innermost folder names a frame's clip, unless all frames of a view have that name in
-    their paths, as with JPEGImages."""
-    names = {id(frame): [clip_of(part) for part in frame.parts[:-1]] for frame in frames}
+    """A frame's clip is named by its innermost folders: enough to tell the clips apart, and more
+    while the views agree on them. A name that all of a view's paths have, such as JPEGImages, is
+    left out."""
+    if reader_version < 3:
+        for frame in frames:
+            frame.folder = clip_of(*frame.parts[:-1])
+        return
+    names = {}  # of each folder and those above it
+    for folder in {frame.parts[:-1] for frame in frames}:
+        names[folder] = [clip_of(without_view_words(part)) for part in folder]
     telling: set[str] = set()
     for group in by_view(frames).values():
-        paths = [set(names[id(frame)]) for frame in group]
-        telling |= set.union(*paths) - set.intersection(*paths)
+        paths = [set(names[frame.parts[:-1]]) for frame in group]
+        telling |= set.union(*paths) - set.intersection(*paths) - {""}
+
+    def name_at(depth: int, frame: Frame) -> str:
+        its_names = [name for name in names[frame.parts[:-1]] if name in telling]
+        return " ".join(its_names[-depth:])
+
+    def merit(depth: int) -> tuple[int, int]:
+        files = {(frame.view, name_at(depth, frame), frame.parts[-1]) for frame in frames}
+        clips = {(view, name) for view, name, _ in files}
+        views_share_a_clip = len({name for _, name in clips}) < len(clips)
+        return len(files), depth if views_share_a_clip else 0
+
+    depth = max(range(1, max(map(len, names.values())) + 2), key=merit)
     for frame in frames:
-        its_names = [name for name in names[id(frame)] if name in telling or reader_version < 3]
-        frame.folder = clip_of(*its_names)
+        frame.folder = name_at(depth, frame)
 
 
 def folder_name(frame: Frame) -> str:
@@ -41,6 +59,10 @@ def folder_name(frame: Frame) -> str:
 
 def plain_name(frame: Frame) -> str:
     return ROBOFLOW_SUFFIX.sub("", without_view_words(frame.path.stem))
+
+
+def original_name(frame: Frame) -> str:
+    return TOOLS_MARK.sub("", without_view_words(frame.path.stem))
 
 
 def clip_name(frame: Frame) -> str:
@@ -59,7 +81,7 @@ def clips_of(frames: Sequence[Frame]) -> list[str]:
 
 def photo_names(frames: Sequence[Frame]) -> list[tuple[str, ...]]:
     """A name for each frame, which the augmented copies of one photo share."""
-    given = [TOOLS_MARK.sub("", without_view_words(frame.path.stem)) for frame in frames]
+    given = list(map(original_name, frames))
     existing = set(map(words_of, given))
     names = []
     for name in given:

@@ -7,7 +7,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from readers.words import clip_of, differ_in_number, fold, is_split_name, split_of, stem_of
+from readers.words import (
+    FILLER_WORDS,
+    WORD,
+    clip_of,
+    differ_in_number,
+    fold,
+    is_split_name,
+    split_of,
+)
 
 Parts = tuple[str, ...]  # a path below the data's root
 Key = tuple[str, ...]  # the same path, normalized for comparing
@@ -41,24 +49,44 @@ def around(paths: list[Parts], folder: Parts) -> Iterator[list[Parts]]:
             yield paths[start:end]
 
 
+def folder_words(key: Key) -> frozenset[str]:
+    return frozenset(WORD.findall(" ".join(key[:-1]))) - FILLER_WORDS
+
+
+class Namesakes:
+    """Files by their name and a word of their folders, since many clips may use one name."""
+
+    def __init__(self, files: Iterable[tuple[Key, Parts]]) -> None:
+        self.files: dict[tuple[str, str], list[Parts]] = defaultdict(list)
+        for key, parts in files:
+            for word in ["", *folder_words(key)]:
+                self.files[key[-1], word].append(parts)
+
+    def all(self, key: Key) -> list[Parts]:
+        return self.files[key[-1], ""]
+
+    def with_rarest_word(self, key: Key) -> list[Parts]:
+        by_word = [self.files[key[-1], word] for word in sorted(folder_words(key))]
+        return min(filter(None, by_word), key=len, default=self.all(key))
+
+
 class Finder:
     def __init__(self, files: Iterable[tuple[Key, Parts]], reader_version: int) -> None:
+        files = sorted(files, key=lambda file: file[1])
         self.reader_version = reader_version
+        self.namesakes = Namesakes(files)
         self.by_tail: dict[Key, list[Parts]] = defaultdict(list)  # a/b.png is also under b.png
-        self.by_clip: dict[Key, list[Parts]] = defaultdict(list)  # a/b/c.png is under (a, c.png)
         self.folders: set[str] = set()
-        self.claimed: set[tuple[str, str]] = set()  # (clip, stem) of each written path
-        for key, parts in sorted(files, key=lambda file: file[1]):
+        self.claimed: set[str] = set()  # the clips that any written path names
+        for key, parts in files:
             self.folders.update(key[-2:-1])
             for start in range(len(key)):
                 self.by_tail[key[start:]].append(parts)
-            for clip in set(map(clip_of, key[:-1])):
-                self.by_clip[clip, key[-1]].append(parts)
 
     def claim(self, paths: Iterable[Parts]) -> None:
-        """Call this with all written paths first, so that none gets a file that another names."""
+        """Call this with all written paths first, so that none gets a clip that another names."""
         for path in paths:
-            self.claimed.update((clip_of(folder), stem_of(path[-1])) for folder in path[:-1])
+            self.claimed.update(filter(None, map(clip_of, path[:-1])))
 
     def find(
         self, written: Parts, key: Key, source: Parts, near: Parts, allowed: Callable[[Parts], bool]
@@ -74,9 +102,9 @@ class Finder:
         for start in range(len(key)):
             for files in around(self.by_tail.get(key[start:], []), near):
                 in_other_clips = (self.in_other_clip(file, written, source) for file in files[:3])
-                if len(files) > MANY and all(in_other_clips):  # so only its own clip can hold it
-                    files = self.by_clip.get((clip_of(*key[:start]), key[-1]), [])
-                    return list(filter(may_be_meant, files))
+                if len(files) > MANY and all(in_other_clips):  # so look only for its own clip
+                    own = self.namesakes.with_rarest_word(key)
+                    return list(filter(may_be_meant, own)) if 2 * len(own) < len(files) else []
                 files = list(filter(may_be_meant, files))
                 if files:
                     return files
@@ -89,11 +117,14 @@ class Finder:
             return False
         shared = 1 + shared_depth(file[-2::-1], written[-2::-1])
         ours, theirs = file[:-shared], written[:-shared]  # without their common end
-        clip, their_clip = clip_of(*ours[shared_depth(file, source) :]), clip_of(*theirs)
+        below_source = ours[shared_depth(file, source) :]
+        clip, their_clip = clip_of(*below_source), clip_of(*theirs)
         if clip in ("", *map(clip_of, theirs)) or their_clip in ("", *map(clip_of, ours)):
             return False
+        if differ_in_number(clip, their_clip):
+            return True
         if is_split_name(clip) and split_of(clip) in (split_of(*source), split_of(their_clip)):
             return False
         is_sibling = len(theirs) > 1 and ours[-2:-1] == theirs[-2:-1]
-        is_claimed = (clip, stem_of(file[-1])) in self.claimed
-        return is_sibling or is_claimed or differ_in_number(clip, their_clip)
+        unnamed = set(map(clip_of, below_source)) - set(map(clip_of, written[:-1]))
+        return is_sibling or bool(unnamed & self.claimed)

@@ -116,12 +116,11 @@ def read_tree(dataset: Dataset, tree: Tree, view: str | None) -> list[Annotation
 
 
 def set_views(frames: list[Frame], tree: Tree, given: str | None) -> None:
-    """A view comes from the command line, the folders, the file names or the root's name. A word
+    """A view comes from the command line, the file names, the folders or the root's name. A word
     that only some of the frames have is a class's name, such as `drone`, and no view."""
-    views = [given or frame.view for frame in frames]
-    by_name = [view_of(frame.path.name) or "" for frame in frames]
-    if tree.reader_version > 2 and set(by_name) == {"aerial", "ground"}:
-        views = [view or named for view, named in zip(views, by_name, strict=True)]
+    views = [view_of(frame.path.name) or "" for frame in frames]
+    if given or set(views) != {"aerial", "ground"} or tree.reader_version < 3:
+        views = [given or frame.view for frame in frames]
     if not all(views):
         views = [view_of(tree.root.resolve().name) or "main"] * len(frames)
     for frame, view in zip(frames, views, strict=True):

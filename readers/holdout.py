@@ -138,3 +138,7 @@ def hold_out_unseen(dataset: Dataset, split: str) -> None:
     move(dataset, split, unseen)
     count = f"{len(unseen):,} of {len(frames):,} images that the model was not {how} on"
     dataset.notes.append(f"no {split} split was read, so the {count} are scored")
+    copies = [frame.name for frame in dataset.splits.get("train", []) if frame.origin not in used]
+    if copies:
+        cause = f"{len(copies):,} more are left out, since they are named like copies of seen ones"
+        dataset.notes.append(f"{cause}: {first_few(copies, 3)}")

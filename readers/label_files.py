@@ -7,10 +7,10 @@ from readers.checks import reading
 from readers.coco import attach
 from readers.coco_file import Image, read_coco, to_coco
 from readers.declarations import Declaration, Names, Splits, key_of
-from readers.finder import MANY, Key, Parts, nearest
+from readers.finder import MANY, Key, Namesakes, Parts, folder_words, nearest
 from readers.frames import MAX_BOXES, Annotations
 from readers.layout import IMAGE_SUFFIXES, Tree
-from readers.words import FILLER_WORDS, WORD, differ_in_number, split_of, view_of
+from readers.words import differ_in_number, split_of, view_of
 from runtime.cli import Problem, first_few
 
 ReadLabel = Callable[[Parts, Names], Image]  # a file, and any class names declared for it
@@ -79,10 +79,7 @@ def by_image(tree: Tree, files: Sequence[Parts]) -> dict[Key, Parts]:
     free = [key for key in labels if key[:-1] not in taken]
     if not free:
         return labels
-    with_word = defaultdict(list)  # by stem, and a word of the folder or ""
-    for image in sorted(images):
-        for word in ["", *words_of(image)]:
-            with_word[image[-1], word].append(image)
+    namesakes = Namesakes((image, image) for image in sorted(images))
 
     def only(label: Key, keys: list[Key]) -> Key:
         if len(keys) > 1:
@@ -93,10 +90,9 @@ def by_image(tree: Tree, files: Sequence[Parts]) -> dict[Key, Parts]:
 
     claims = defaultdict(list)
     for label in free:
-        alike = with_word[label[-1], ""]
-        if len(alike) > MANY:  # so look only where the label's rarest word is
-            by_word = [with_word[label[-1], word] for word in sorted(words_of(label))]
-            alike = min(filter(None, by_word), key=len, default=alike)
+        alike = namesakes.all(label)
+        if len(alike) > MANY:
+            alike = namesakes.with_rarest_word(label)
         likely = [image for image in most_similar(label, alike) if image[:-1] not in taken]
         if likely:
             claims[only(label, likely)].append(label)
@@ -113,14 +109,10 @@ def by_image(tree: Tree, files: Sequence[Parts]) -> dict[Key, Parts]:
     return labels
 
 
-def words_of(key: Key) -> frozenset[str]:
-    return frozenset(WORD.findall(" ".join(key[:-1]))) - FILLER_WORDS
-
-
 def most_similar(key: Key, others: list[Key]) -> list[Key]:
     """Those whose folders differ from the key's in the fewest words."""
     possible = [other for other in others if not contradict(key[:-1], other[:-1])]
-    return nearest(possible, lambda other: -len(words_of(key) ^ words_of(other)))
+    return nearest(possible, lambda other: -len(folder_words(key) ^ folder_words(other)))
 
 
 def contradict(first: Key, second: Key) -> bool:

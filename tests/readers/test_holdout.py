@@ -4,7 +4,6 @@ import shutil
 import numpy as np
 import pytest
 from helpers import call, refusal, save_image, save_json, train, write_split
-from PIL import Image
 
 from data import find_pairs, load_dataset, load_run_data
 from readers.fingerprint import fingerprint
@@ -202,33 +201,59 @@ def test_a_new_clip_is_unseen_though_its_frames_have_old_names_and_a_new_class_l
     assert json.loads(call("evaluate", run, "--json"))["paper"] == Run(run).result()["val"]["main"]["paper"]
 
 
-@pytest.mark.parametrize("suffix, size", [(".png", (32, 24)), (".jpg", (64, 48))])
-def test_photos_that_were_resized_or_converted_since_training_are_still_known(tmp_path, suffix, size):
+def write_labelled(root, numbers, kind, size, name="IMG_{}.png", site=0):
+    """Each photo has its own boxes, and every fourth has none. COCO's are rounded to pixels."""
+    coco = {"images": [], "annotations": [], "categories": [{"id": n, "name": "ab"[n]} for n in range(2)]}
+    for number in numbers:
+        rng, file = np.random.default_rng([site, number]), name.format(number)
+        save_image(root / file, size, seed=[site, number])
+        corners = rng.uniform(0, 0.7, (2 * bool(number % 4), 2))
+        coco["images"].append({"id": number, "file_name": file})
+        for label, corner in enumerate(corners):
+            bbox = np.round([*corner, 0.2, 0.2] * np.tile(size, 2)).tolist()
+            coco["annotations"].append({"image_id": number, "category_id": label, "bbox": bbox})
+        if kind == "yolo":
+            rows = [f"{label} {x + 0.1:.5f} {y + 0.1:.5f} .2 .2" for label, (x, y) in enumerate(corners)]
+            (root / file).with_suffix(".txt").write_text("\n".join(rows[::-1]))
+    (root / "classes.txt").write_text("a\nb") if kind == "yolo" else save_json(root / "all.json", coco)
+
+
+@pytest.mark.parametrize(
+    "before, after, size, name",
+    [
+        ("yolo", "yolo", (128, 96), "IMG_{}.png"),
+        ("coco", "coco", (200, 150), "img_{}.jpg"),
+        ("yolo", "coco", (160, 160), "IMG_{}_png.rf.0a1b.jpg"),
+    ],
+)
+def test_photos_that_were_resized_or_converted_since_training_are_still_known(tmp_path, before, after, size, name):
     data, first, second = tmp_path / "data", Run(tmp_path / "first"), Run(tmp_path / "second")
 
-    def add_photos(numbers):
-        write_photos(data, {f"IMG_{number}": "" for number in numbers})
-        for number in numbers:
-            (data / f"IMG_{number}.txt").write_text(f"0 .{300 + number} .5 .2 .2\n1 .5 .5 .3 .3")
+    def numbers(run, *splits):
+        frames = [frame for split in splits for frame in load_run_data(run).splits[split]]
+        return {frame.path.stem.split("_")[1] for frame in frames}
 
-    def names(run, *splits):
-        return {frame.path.stem for split in splits for frame in load_run_data(run).splits[split]}
+    def scored():
+        return json.loads(call("evaluate", first.folder, "--data", data, "--json"))["images"]
 
-    add_photos(range(20, 40))
+    write_labelled(data, range(20, 40), before, (256, 192))
     train(data, first.folder, "--method", "cpa", "--epochs", 1, "--classes", "a")
-    trained, validated = names(first, "train"), names(first, "val")
-    for path in list(data.glob("*.png")):
-        smaller = Image.open(path).resize(size)
-        path.unlink()
-        smaller.save(path.with_suffix(suffix))
-    add_photos(range(20))
-    assert json.loads(call("evaluate", first.folder, "--data", data, "--json"))["images"] == 40 - len(trained)
+    trained, validated = numbers(first, "train"), numbers(first, "val")
+    shutil.rmtree(data)
+    write_labelled(data, range(40), after, size, name)
+    assert scored() == 40 - len(trained)
     train(data, second.folder, "--method", "cpa", "--epochs", 1, "--model", first.folder)
-    assert not trained & names(second, "val", "test") and not validated & names(second, "test")
+    assert not trained & numbers(second, "val", "test") and not validated & numbers(second, "test")
+    write_labelled(data, range(40), after, size, name, site=1)  # other photos, under the same names
+    assert scored() == 40
 
-    for number in range(20, 40):  # another site's photos, under the same names
-        (data / f"IMG_{number}.txt").write_text(f"0 .5 .{300 + number} .2 .2")
-    assert json.loads(call("evaluate", first.folder, "--data", data, "--json"))["images"] == 40
+
+def test_new_photos_that_are_named_like_copies_are_counted_in_a_note(tmp_path, capsys):
+    write_photos(tmp_path / "data", {f"IMG_{number}": "ab" for number in range(20)})
+    train(tmp_path / "data", tmp_path / "run", "--method", "cpa", "--epochs", 1)
+    write_photos(tmp_path / "data", {f"IMG_{number} (2)": "ab" for number in range(20)})
+    assert json.loads(call("evaluate", tmp_path / "run", "--data", tmp_path / "data", "--json"))["images"] == 12
+    assert "14 more are left out" in capsys.readouterr().err
 
 
 def test_boxes_that_every_photo_has_identify_none(tmp_path):

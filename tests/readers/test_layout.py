@@ -3,6 +3,7 @@
 import cProfile
 import json
 import pstats
+import re
 
 import pytest
 from helpers import BOXES, call, coco_of, contents, refusal, save_image, save_json, write_split
@@ -327,7 +328,14 @@ def test_file_names_give_the_views_if_they_name_both(tmp_path, words, views):
 @pytest.mark.parametrize("kind", ["list", "coco"])
 @pytest.mark.parametrize(
     "folder, written",
-    [("day{}", "day{}"), ("day{}/img1", "/home/me/set2/day{}/img1"), ("day{}/images", "day{}")],
+    [
+        ("day{}", "day{}"),
+        ("day{}/img1", "/home/me/set2/day{}/img1"),
+        ("day{}/images", "day{}"),
+        ("day{}/img1", "day{}"),
+        ("images/day{}", "/d/day{}.mp4"),
+        ("images/day{}", "day{}/img1"),
+    ],
 )
 def test_the_work_of_reading_grows_in_step_with_the_absent_clips(tmp_path, kind, folder, written):
     def calls(clips):
@@ -343,10 +351,53 @@ def test_the_work_of_reading_grows_in_step_with_the_absent_clips(tmp_path, kind,
         with cProfile.Profile() as profile:
             frames = load_dataset([root], held_out={}).splits["train"]
         assert sorted(frame.path.parent for frame in frames) == sorted(root / folder.format(n) for n in range(clips))
-        assert kind == "list" or all(
-            frame.name.startswith(f"{frame.parts[0]}/", frame.name.index("day")) for frame in frames
+        assert all(
+            re.findall(r"day\d+", frame.name) == re.findall(r"day\d+", "/".join(frame.parts)) for frame in frames
         )
         return pstats.Stats(profile).total_calls
 
     calls(5)  # for the imports
     assert calls(120) < 4.4 * calls(30)
+
+
+@pytest.mark.parametrize("kind", ["list", "coco"])
+@pytest.mark.parametrize("below", ["", "/img1"])
+def test_an_absent_clips_labels_never_go_on_the_unlabelled_frames_of_another(tmp_path, kind, below):
+    write(tmp_path, f"images/alley{below}", f"labels/alley{below}" if kind == "list" else None, "abcd")
+    for split, names in (("train", ["alley/a", "alley/b"]), ("val", ["beach/c", "plaza/d"])):
+        names = [name.replace("/", f"{below}/") + ".jpg" for name in names]
+        if kind == "list":
+            (tmp_path / f"{split}.txt").write_text("\n".join(names))
+        else:
+            save_json(tmp_path / f"{split}.json", coco_of(names))
+    assert list(contents(load_dataset([tmp_path]))) == [("train", "a"), ("train", "b")]
+
+
+@pytest.mark.parametrize(
+    "ground, aerial, pairs",
+    [
+        (["ground/one/a", "ground/two/a", "ground/two/b"], ["drone/one/a", "drone/six/a", "drone/six/b"], 1),
+        (
+            ["ground/d1/t1/a", "ground/d2/t1/a", "ground/d1/t2/a"],
+            ["drone/d1/t1/a", "drone/d2/t1/a", "drone/d2/t2/a"],
+            2,
+        ),
+        (["ground/d1/t2/a", "ground/d1/t1/a"], ["drone/d1/t2/a", "drone/d2/t1/a"], 1),
+        (["ground1/a", "ground2/a"], ["drone1/a", "drone2/a"], 2),
+        (["ground/a_jpg.rf.0a1b", "ground/b_jpg.rf.77ff"], ["drone/a_jpg.rf.c3d4", "drone/b_jpg.rf.9e9e"], 2),
+        (["drone_study/ground_1", "drone_study/ground_2"], ["drone_study/drone_1", "drone_study/drone_2"], 2),
+    ],
+)
+def test_frames_pair_within_their_clip_and_never_across(tmp_path, ground, aerial, pairs):
+    for name in ground + aerial:
+        folder, _, stem = name.rpartition("/")
+        write(tmp_path, folder, folder, [stem])
+    frames = load_dataset([tmp_path]).frames()
+    found = {tuple(frames[index].name.removesuffix(".jpg") for index in pair) for pair in find_pairs(frames)}
+    assert found == set(zip(ground[:pairs], aerial[:pairs], strict=True))
+
+
+def test_clips_that_are_named_like_a_split_are_still_clips(tmp_path):
+    write(tmp_path, "test1", None, "abc")
+    save_json(tmp_path / "train.json", coco_of(["test1/a.jpg", "test2/b.jpg"]))
+    assert "no image file for test2/b.jpg" in refusal(call, "data", tmp_path)
