@@ -17,6 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from string import digits
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,6 @@ from readers.augment import Augmentation, Variant
 from readers.cache_filler import CacheFiller
 from readers.checks import check_classes, check_leaks, check_pairs, check_splits, check_views
 from readers.classes import choose_classes
-from readers.clips import plain_name
 from readers.export import write_dataset
 from readers.fingerprint import fingerprint
 from readers.folders import read_folders
@@ -179,24 +179,26 @@ def trained_on(model: str, folders: Sequence[Path | str]) -> set[int]:
 
 def set_pair_keys(frames: Sequence[Frame], reader_version: int) -> None:
     """In MAVREC, the key is the scene and frame number in a file's name. Elsewhere it is the
-    name without its view word, and its clip's folder too if the clips repeat names."""
+    name without its view word, and its clip's folder too where other clips use such names."""
+    plain = without_view_words if reader_version > 1 else fold
     others = []
     for frame in frames:
         mavrec = MAVREC_NAME.search(frame.path.name)  # scene_5_..._000123.PNG
         if mavrec:
             frame.pair_key = f"scene {int(mavrec['scene'])} frame {int(mavrec['frame'])}"
         elif not frame.pair_key:  # unless its COCO entry has a `scene` and a `frameID`
-            plain = without_view_words if reader_version > 1 else fold
-            frame.pair_key = plain_name(frame) if reader_version > 2 else plain(frame.path.stem)
+            frame.pair_key = plain(frame.path.stem)
             others.append(frame)
 
     uses = Counter((frame.view, frame.pair_key) for frame in others)
     repeated = {name for (_, name), count in uses.items() if count > 1}
+    # If frame_1 and frame_2 repeat, so could frame_900, which only the longest clips reach.
+    prefixes = Counter(name.rstrip(digits) for name in repeated)
     for frame in others:
-        if repeated and reader_version > 2:
-            frame.pair_key = f"{frame.folder}/{frame.pair_key}"
-        elif frame.pair_key in repeated:
-            frame.pair_key = f"{clip_of(*frame.path.parent.parts)}/{frame.pair_key}"
+        could_repeat = frame.view != "main" and prefixes[frame.pair_key.rstrip(digits)] > 1
+        if frame.pair_key in repeated or (could_repeat and reader_version > 2):
+            folder = frame.folder if reader_version > 2 else clip_of(*frame.path.parent.parts)
+            frame.pair_key = f"{folder}/{frame.pair_key}"
 
 
 def find_pairs(frames: Sequence[Frame]) -> list[tuple[int, int]]:

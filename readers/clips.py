@@ -23,9 +23,8 @@ COPY_MARK = re.compile(rf"(?<![a-z])({COPY_WORDS})(?![a-z])([ _-]?\d{{1,3}}(?!\d
 
 
 def name_folders(frames: Sequence[Frame], reader_version: int) -> None:
-    """A frame's clip is named by its innermost folders: enough to tell the clips apart, and more
-    while the views agree on them. A name that all of a view's paths have, such as JPEGImages, is
-    left out."""
+    """The innermost folder names a frame's clip, unless all frames of a view have that name in
+    their paths, as with JPEGImages. If two clips share it, the folders above it count too."""
     if reader_version < 3:
         for frame in frames:
             frame.folder = clip_of(*frame.parts[:-1])
@@ -37,20 +36,16 @@ def name_folders(frames: Sequence[Frame], reader_version: int) -> None:
     for group in by_view(frames).values():
         paths = [set(names[frame.parts[:-1]]) for frame in group]
         telling |= set.union(*paths) - set.intersection(*paths) - {""}
+    for folder in names:
+        names[folder] = [name for name in names[folder] if name in telling]
 
-    def name_at(depth: int, frame: Frame) -> str:
-        its_names = [name for name in names[frame.parts[:-1]] if name in telling]
-        return " ".join(its_names[-depth:])
-
-    def merit(depth: int) -> tuple[int, int]:
-        files = {(frame.view, name_at(depth, frame), frame.parts[-1]) for frame in frames}
-        clips = {(view, name) for view, name, _ in files}
-        views_share_a_clip = len({name for _, name in clips}) < len(clips)
-        return len(files), depth if views_share_a_clip else 0
-
-    depth = max(range(1, max(map(len, names.values())) + 2), key=merit)
     for frame in frames:
-        frame.folder = name_at(depth, frame)
+        frame.folder = clip_of(*names[frame.parts[:-1]])
+    uses = Counter((frame.view, frame.folder, frame.parts[-1]) for frame in frames)
+    shared = {name for (_, name, _), count in uses.items() if count > 1}
+    for frame in frames:
+        if frame.folder in shared:
+            frame.folder = " ".join(names[frame.parts[:-1]])
 
 
 def folder_name(frame: Frame) -> str:

@@ -5,6 +5,7 @@ import os
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import product
 from typing import Any
 
 from readers.words import (
@@ -15,6 +16,7 @@ from readers.words import (
     fold,
     is_split_name,
     split_of,
+    stem_of,
 )
 
 Parts = tuple[str, ...]  # a path below the data's root
@@ -65,9 +67,11 @@ class Namesakes:
     def all(self, key: Key) -> list[Parts]:
         return self.files[key[-1], ""]
 
-    def with_rarest_word(self, key: Key) -> list[Parts]:
+    def with_rare_words(self, key: Key) -> list[Parts]:
+        """Those that share a word with the key that few others have, or else its rarest word."""
         by_word = [self.files[key[-1], word] for word in sorted(folder_words(key))]
-        return min(filter(None, by_word), key=len, default=self.all(key))
+        few = {file for files in by_word if len(files) <= MANY for file in files}
+        return sorted(few) or min(filter(None, by_word), key=len, default=self.all(key))
 
 
 class Finder:
@@ -77,16 +81,18 @@ class Finder:
         self.namesakes = Namesakes(files)
         self.by_tail: dict[Key, list[Parts]] = defaultdict(list)  # a/b.png is also under b.png
         self.folders: set[str] = set()
-        self.claimed: set[str] = set()  # the clips that any written path names
+        self.claimed: set[tuple[str, str]] = set()  # (clip, stem) of each written path
+        self.written_folders: set[Parts] = set()
         for key, parts in files:
             self.folders.update(key[-2:-1])
             for start in range(len(key)):
                 self.by_tail[key[start:]].append(parts)
 
     def claim(self, paths: Iterable[Parts]) -> None:
-        """Call this with all written paths first, so that none gets a clip that another names."""
+        """Call this with all written paths first, so that none gets a file that another names."""
         for path in paths:
-            self.claimed.update(filter(None, map(clip_of, path[:-1])))
+            self.claimed.update((clip_of(folder), stem_of(path[-1])) for folder in path[:-1])
+            self.written_folders.add(path[:-1])
 
     def find(
         self, written: Parts, key: Key, source: Parts, near: Parts, allowed: Callable[[Parts], bool]
@@ -103,7 +109,7 @@ class Finder:
             for files in around(self.by_tail.get(key[start:], []), near):
                 in_other_clips = (self.in_other_clip(file, written, source) for file in files[:3])
                 if len(files) > MANY and all(in_other_clips):  # so look only for its own clip
-                    own = self.namesakes.with_rarest_word(key)
+                    own = self.namesakes.with_rare_words(key)
                     return list(filter(may_be_meant, own)) if 2 * len(own) < len(files) else []
                 files = list(filter(may_be_meant, files))
                 if files:
@@ -121,10 +127,12 @@ class Finder:
         clip, their_clip = clip_of(*below_source), clip_of(*theirs)
         if clip in ("", *map(clip_of, theirs)) or their_clip in ("", *map(clip_of, ours)):
             return False
-        if differ_in_number(clip, their_clip):
-            return True
+        for place, folder in product(range(len(written) - 1), below_source):
+            swapped = (*written[:place], folder, *written[place + 1 : -1])
+            if folder not in written and clip_of(folder) and swapped in self.written_folders:
+                return True  # other paths are written alike, but with the file's folder
         if is_split_name(clip) and split_of(clip) in (split_of(*source), split_of(their_clip)):
             return False
         is_sibling = len(theirs) > 1 and ours[-2:-1] == theirs[-2:-1]
-        unnamed = set(map(clip_of, below_source)) - set(map(clip_of, written[:-1]))
-        return is_sibling or bool(unnamed & self.claimed)
+        is_claimed = (clip, stem_of(file[-1])) in self.claimed
+        return is_sibling or is_claimed or differ_in_number(clip, their_clip)

@@ -92,7 +92,7 @@ def by_image(tree: Tree, files: Sequence[Parts]) -> dict[Key, Parts]:
     for label in free:
         alike = namesakes.all(label)
         if len(alike) > MANY:
-            alike = namesakes.with_rarest_word(label)
+            alike = namesakes.with_rare_words(label)
         likely = [image for image in most_similar(label, alike) if image[:-1] not in taken]
         if likely:
             claims[only(label, likely)].append(label)

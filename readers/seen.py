@@ -11,7 +11,7 @@ from itertools import product
 
 import numpy as np
 
-from readers.clips import original_name
+from readers.clips import clip_name, original_name
 from readers.frames import Dataset, Frame
 
 GRID = 50  # cells a side; a resize rounds a box by far less than one
@@ -43,15 +43,12 @@ def box_digests(frame: Frame, classes: Sequence[str]) -> Iterator[int]:
 
 def images_seen(dataset: Dataset, epochs: int) -> dict[str, str]:
     """For a checkpoint: the training and validation images of it and of its ancestors."""
-    boxes = {id(frame): next(box_digests(frame, dataset.classes)) for frame in dataset.frames()}
-    uses = Counter(boxes.values())
 
     def digests_of(split: str) -> set[int]:
         digests = set()
         for frame in dataset.splits.get(split, []):
-            is_common = uses[boxes[id(frame)]] > len(boxes) / 4  # such boxes identify no image
             digests.add(frame.origin)
-            digests.add(name_digest(frame) << 32 | (0 if is_common else boxes[id(frame)]))
+            digests.add(name_digest(frame) << 32 | next(box_digests(frame, dataset.classes)))
         return digests
 
     return {
@@ -61,21 +58,29 @@ def images_seen(dataset: Dataset, epochs: int) -> dict[str, str]:
 
 
 def with_resaved(digests: set[int], dataset: Dataset) -> set[int]:
-    """A checkpoint's digests, and the new origins of its images that were saved anew. A folder's
-    known names count if most of them also have their boxes, which another clip's would not."""
+    """A checkpoint's digests, and the new origins of its images that were saved anew. A clip's
+    known names count if most of them have their own boxes, and not another frame's too. A fixed
+    camera's frames all have the same boxes, which then prove nothing."""
     names = {digest >> 32 for digest in digests}
-    by_folder = defaultdict(list)
-    for frame in dataset.frames():
-        if frame.origin not in digests and name_digest(frame) in names:
-            by_folder[frame.parts[:-1]].append(frame)
+    unknown = [frame for frame in dataset.frames() if frame.origin not in digests]
+    unknown = [frame for frame in unknown if name_digest(frame) in names]
+    uses = Counter(map(clip_name, unknown))
+    clips = defaultdict(list)
+    for frame in unknown:
+        name = clip_name(frame)
+        clips[frame.parts[:-1], name if uses[name] > 1 else ""].append(frame)
 
-    def has_its_boxes(frame: Frame) -> bool:
-        name = name_digest(frame) << 32
+    def is_recorded(frame: Frame, name_of: Frame) -> bool:
+        name = name_digest(name_of) << 32
         return any(name | boxes in digests for boxes in box_digests(frame, dataset.classes))
 
     resaved = set()
-    for frames in by_folder.values():
-        votes = [has_its_boxes(frame) for frame in frames if len(frame.boxes)]
-        if 2 * sum(votes) > len(votes):
+    for frames in clips.values():
+        labelled = [frame for frame in frames if len(frame.boxes)]
+        votes = 0
+        for number, frame in enumerate(labelled):
+            far_away = labelled[number - len(labelled) // 2]
+            votes += is_recorded(frame, frame) and not is_recorded(frame, far_away)
+        if 2 * votes > len(labelled):
             resaved |= {frame.origin for frame in frames}
     return digests | resaved

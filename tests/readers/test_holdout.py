@@ -8,6 +8,7 @@ from helpers import call, refusal, save_image, save_json, train, write_split
 from data import find_pairs, load_dataset, load_run_data
 from readers.fingerprint import fingerprint
 from readers.frames import box_counts
+from readers.seen import digests_in, images_seen, with_resaved
 from reporting.experiments import stored_predictions
 from runtime.cli import Problem
 from runtime.run_folder import Run
@@ -256,10 +257,12 @@ def test_new_photos_that_are_named_like_copies_are_counted_in_a_note(tmp_path, c
     assert "14 more are left out" in capsys.readouterr().err
 
 
-def test_boxes_that_every_photo_has_identify_none(tmp_path):
-    for site in ("here", "there"):
-        write_photos(tmp_path / site, {str(n): "" for n in range(20)}, {str(n): [n, len(site)] for n in range(20)})
-        for number in range(20):
-            (tmp_path / site / f"{number}.txt").write_text("0 .5 .5 1 1")
-    train(tmp_path / "here", tmp_path / "run", "--method", "cpa", "--epochs", 1)
-    assert json.loads(call("evaluate", tmp_path / "run", "--data", tmp_path / "there", "--json"))["images"] == 20
+@pytest.mark.parametrize("cameras, every", [(1, 1), (1, 5), (1, 40), (5, 1)])
+def test_a_fixed_cameras_next_day_is_new_though_its_names_and_boxes_are_not(tmp_path, cameras, every):
+    names = [f"cam{number % cameras}_{number}" for number in range(40)]
+    for day, folder in enumerate(("monday", "tuesday")):
+        write_photos(tmp_path / folder, dict.fromkeys(names, ""), {name: [day, n] for n, name in enumerate(names)})
+        for number in range(0, 40, every):
+            (tmp_path / folder / f"{names[number]}.txt").write_text(f"0 .{2 + number % cameras} .5 .2 .2")
+    recorded = digests_in(images_seen(load_dataset([tmp_path / "monday"], held_out={}), epochs=1)["trained_on"])
+    assert len(recorded) == 80 and with_resaved(recorded, load_dataset([tmp_path / "tuesday"])) == recorded

@@ -376,19 +376,17 @@ def test_an_absent_clips_labels_never_go_on_the_unlabelled_frames_of_another(tmp
 @pytest.mark.parametrize(
     "ground, aerial, pairs",
     [
-        (["ground/one/a", "ground/two/a", "ground/two/b"], ["drone/one/a", "drone/six/a", "drone/six/b"], 1),
-        (
-            ["ground/d1/t1/a", "ground/d2/t1/a", "ground/d1/t2/a"],
-            ["drone/d1/t1/a", "drone/d2/t1/a", "drone/d2/t2/a"],
-            2,
-        ),
-        (["ground/d1/t2/a", "ground/d1/t1/a"], ["drone/d1/t2/a", "drone/d2/t1/a"], 1),
-        (["ground1/a", "ground2/a"], ["drone1/a", "drone2/a"], 2),
-        (["ground/a_jpg.rf.0a1b", "ground/b_jpg.rf.77ff"], ["drone/a_jpg.rf.c3d4", "drone/b_jpg.rf.9e9e"], 2),
-        (["drone_study/ground_1", "drone_study/ground_2"], ["drone_study/drone_1", "drone_study/drone_2"], 2),
+        ("one/1 one/2 two/1 two/2 two/3", "one/1 one/2 six/1 six/2 six/3", 2),
+        ("d1/t1/1 d2/t1/1 d1/t2/1", "d1/t1/1 d2/t1/1 d2/t3/1", 2),
+        ("ground1/1 ground2/1", "drone1/1 drone2/1", 2),
+        ("ground_1 ground_2", "drone_1 drone_2", 2),
+        ("gopro1/a_1 gopro2/b_1 gopro1/a_2", "dji1/a_1 dji2/b_1 dji1/a_2 dji2/a_2", 2),
+        ("one/1 two/1", "paired/one/1 paired/two/1 park/seq/1 pier/seq/1", 2),
     ],
 )
 def test_frames_pair_within_their_clip_and_never_across(tmp_path, ground, aerial, pairs):
+    ground = [f"drone_study/{name}" if "ground" in name else f"ground/{name}" for name in ground.split()]
+    aerial = [f"drone_study/{name}" if "drone" in name else f"drone/{name}" for name in aerial.split()]
     for name in ground + aerial:
         folder, _, stem = name.rpartition("/")
         write(tmp_path, folder, folder, [stem])
@@ -401,3 +399,18 @@ def test_clips_that_are_named_like_a_split_are_still_clips(tmp_path):
     write(tmp_path, "test1", None, "abc")
     save_json(tmp_path / "train.json", coco_of(["test1/a.jpg", "test2/b.jpg"]))
     assert "no image file for test2/b.jpg" in refusal(call, "data", tmp_path)
+
+
+def test_paths_from_two_machines_lead_into_one_folder(tmp_path):
+    write(tmp_path, "photos", None, "abc")
+    save_json(tmp_path / "train.json", coco_of(["photos/a.jpg", "photos/b.jpg"]))
+    save_json(tmp_path / "val.json", coco_of(["C:/Users/me/new/c.jpg"]))
+    assert list(contents(load_dataset([tmp_path]))) == [("train", "a"), ("train", "b"), ("val", "c")]
+
+
+def test_a_date_in_a_foreign_path_does_not_choose_the_clip(tmp_path):
+    for clip in range(25):
+        write(tmp_path, f"seq_{clip:02}/frames", None, "a")
+    save_json(tmp_path / "train.json", coco_of([f"/d/2024-05-12/seq_{clip:02}/a.jpg" for clip in range(25)]))
+    frames = load_dataset([tmp_path]).frames()
+    assert len(frames) == 25 and all(frame.parts[0] in frame.name for frame in frames)
