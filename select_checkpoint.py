@@ -9,7 +9,7 @@ import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -128,7 +128,7 @@ def describe_run(run: Run, dataset: Dataset, device: torch.device) -> None:
         with or_a_note("the routing analysis"):
             analyse_routing(run, dataset, device)
     with or_a_note("drawing the pictures"):
-        detect = partial(stored_predictions, run.checkpoint(epoch), dataset)
+        detect = cache(partial(stored_predictions, run.checkpoint(epoch), dataset))
         draw_results(run.folder, epoch, dataset, detect)
 
 

@@ -5,6 +5,7 @@ import os
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -76,17 +77,21 @@ class Namesakes:
 
 class Finder:
     def __init__(self, files: Iterable[tuple[Key, Parts]], reader_version: int) -> None:
-        files = sorted(files, key=lambda file: file[1])
+        self.files = sorted(files, key=lambda file: file[1])
         self.reader_version = reader_version
-        self.namesakes = Namesakes(files)
         self.by_tail: dict[Key, list[Parts]] = defaultdict(list)  # a/b.png is also under b.png
         self.folders: set[str] = set()
         self.claimed: set[tuple[str, str]] = set()  # (clip, stem) of each written path
         self.written_folders: set[Parts] = set()
-        for key, parts in files:
+        for key, parts in self.files:
             self.folders.update(key[-2:-1])
             for start in range(len(key)):
                 self.by_tail[key[start:]].append(parts)
+
+    @cached_property
+    def namesakes(self) -> Namesakes:
+        """Few data sets need it."""
+        return Namesakes(self.files)
 
     def claim(self, paths: Iterable[Parts]) -> None:
         """Call this with all written paths first, so that none gets a file that another names."""

@@ -115,7 +115,7 @@ class Dataset:
     lacking: set[str] = field(default_factory=set)  # the splits that were not given at all
     unread: list[Path] = field(default_factory=list)  # unused files that may define a split
     held_out: dict[str, set[int]] = field(default_factory=dict)  # origins, by held-out split
-    seen: set[int] = field(default_factory=set)  # origins of the starting model's training images
+    seen: set[int] = field(default_factory=set)  # digests of the starting model's training images
     selected_on: set[int] = field(default_factory=set)  # and of its validation images
     reader_version: int = READER_VERSION
 

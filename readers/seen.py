@@ -61,6 +61,8 @@ def with_resaved(digests: set[int], dataset: Dataset) -> set[int]:
     """A checkpoint's digests, and the new origins of its images that were saved anew. A clip's
     known names count if most of them have their own boxes, and not another frame's too. A fixed
     camera's frames all have the same boxes, which then prove nothing."""
+    if not digests:  # as for a pretrained model
+        return digests
     names = {digest >> 32 for digest in digests}
     unknown = [frame for frame in dataset.frames() if frame.origin not in digests]
     unknown = [frame for frame in unknown if name_digest(frame) in names]

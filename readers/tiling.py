@@ -18,9 +18,7 @@ def with_tiles(frames: Sequence[Frame], n: int) -> list[Frame]:
         result.append(frame)
         for number, window in enumerate(windows(n)[1:]):
             tile = cut_tile(frame, window)
-            tile.pair_key = (
-                f"{frame.pair_key} #{number}"  # it pairs with the same tile of the partner
-            )
+            tile.pair_key = f"{frame.pair_key} #{number}"  # it pairs with the partner's same tile
             result.append(tile)
     return result
 

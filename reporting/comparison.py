@@ -49,7 +49,7 @@ def save(models: Mapping[str, Matches], numbers: Sequence[int], least: float, pa
         panels = {name: by_meaning(each, number, least) for name, each in models.items()}
         title, window = frame.name[-30:], None
         if len(true) > pictures.MOST_NAMES:  # zoom in on one model's errors, but favour no model
-            unfound, wrong, _ = by_meaning(first, number, least).values()
+            unfound, wrong, _ = next(iter(panels.values())).values()
             errors = np.concatenate([unfound["bbox"], wrong["bbox"]])
             focus = errors if len(errors) and len(models) == 1 else true["bbox"]
             title, window = f"{title}, zoomed in", busiest_window(focus, np.array(frame.size))

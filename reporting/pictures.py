@@ -28,17 +28,20 @@ def boxes_of(found: sv.Detections, names: Sequence[str]) -> list[Box]:
 
 def write(image: Image.Image, text: str, corner: Any, size: int, fill: Any) -> None:
     """Write on a coloured patch whose lower left is at `corner`."""
-    patch = patch_for(image, text, corner, size)
+    patch = patch_at(image, corner, patch_width(text, size), size)
     text, file = drawable(text)
     pen = ImageDraw.Draw(image)
     pen.rectangle(patch, fill)
     pen.text((patch[0] + 1, patch[1]), text, "black", load_font(file, size))
 
 
-def patch_for(image: Image.Image, text: str, corner: Any, size: int) -> list[float]:
-    """The corners of a text's patch, which is moved inside the image if need be."""
+def patch_width(text: str, size: int) -> float:
     text, file = drawable(text)
-    width = load_font(file, size).getlength(text) + 2
+    return load_font(file, size).getlength(text) + 2
+
+
+def patch_at(image: Image.Image, corner: Any, width: float, size: int) -> list[float]:
+    """The corners of a text's patch, which is moved inside the image if need be."""
     height = size + 3
     x = max(0, min(corner[0], image.width - width))
     y = max(0, min(corner[1], image.height) - height)
@@ -65,11 +68,11 @@ def annotate(image: Image.Image, boxes: Sequence[Box], most_names: float = math.
         if written == most_names:
             break
         left, top, right, bottom = corners.tolist()
-        start, _, end, _ = patch_for(image, name, (left, top), size)
-        lefts = left, right - (end - start)  # in line with the box's left edge, or its right one
+        width = patch_width(name, size)
+        lefts = left, right - width  # in line with the box's left edge, or its right one
         bottoms = top, bottom + size + 5, top + size + 4, bottom  # outside first, then inside
         for corner in product(lefts, bottoms):
-            patch = patch_for(image, name, corner, size)
+            patch = patch_at(image, corner, width, size)
             if not any(overlap(patch, other) for other in taken):
                 write(image, name, corner, size, colour)
                 taken.append(patch)
